@@ -4757,7 +4757,8 @@ class ChatFile:
         self.tell(Item("prompt", f"{key}", prompt_text(request), began))
         parts, told = list_at(request, "response"), request.get("id") if type(request.get("id")) is int else 0
         pieces, is_over = response_pieces(parts), state not in ("running", "waiting")
-        for number, (kind, text, call) in enumerate(pieces if is_over or not is_last else pieces[:-1]):
+        is_growing = not is_over and is_last and began > time.time() - DAY  # its last prose may be half a sentence
+        for number, (kind, text, call) in enumerate(pieces[:-1] if is_growing else pieces):
             kind = "reply" if number == len(pieces) - 1 and state == "complete" else kind
             self.tell(Item(kind, f"{key}:{(told or 0) + number}", text, ended, call))
         asks = member(parts[-1], "kind") == "confirmation" and not parts[-1].get("isUsed") if parts else False
