@@ -116,7 +116,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             head, _, data = part[:-2].partition(b"\r\n\r\n")
             name, file = re.search(r'; name="(\w+)"(?:; filename="([^"\r\n]*)")?', head.decode()).groups()
             is_json = name in ("chat_id", "caption_entities", "reply_parameters", "disable_notification")
-            params[name] = (urllib.parse.unquote(file), data) if file else json.loads(data) if is_json else data.decode()
+            params[name] = (
+                (urllib.parse.unquote(file), data) if file else json.loads(data) if is_json else data.decode()
+            )
         return params
 
     def do_POST(self):
@@ -230,10 +232,10 @@ class Telegram:
         text, entities = params.get(field, ""), params.get(styles, [])
         if re.search("[\ud800-\udfff]", text):
             raise bad_request("strings must be encoded in UTF-8")
-        if len(text) > limit or field == "text" and not text.strip():
+        if len(text) > limit or (field == "text" and not text.strip()):
             self.breaches.append(f"a text of {len(text)} characters")
             raise bad_request("message is too long" if text.strip() else "text must be non-empty")
-        if field == "text" and params.get("link_preview_options") != {"is_disabled": True} or len(entities) > 100:
+        if (field == "text" and params.get("link_preview_options") != {"is_disabled": True}) or len(entities) > 100:
             self.breaches.append("a link preview, or over 100 entities")
         raw, styled = text.encode("utf-16-le"), []
         for entity in entities:
@@ -353,7 +355,9 @@ class Client:
 
     def __init__(self, process):
         self.process, self.ids, self.received = process, itertools.count(1), []
-        self.reader = threading.Thread(target=lambda: self.received.extend(map(json.loads, process.stdout)), daemon=True)
+        self.reader = threading.Thread(
+            target=lambda: self.received.extend(map(json.loads, process.stdout)), daemon=True
+        )
         self.reader.start()
 
     def write(self, line):
@@ -492,7 +496,9 @@ class Machine(unittest.TestCase):
         return client.text(request)
 
     def next_card(self, seen):
-        return until(lambda: [each for each in self.phone.messages[seen:] if "✅ Approve" in each["buttons"]], "a card")[0]
+        return until(
+            lambda: [each for each in self.phone.messages[seen:] if "✅ Approve" in each["buttons"]], "a card"
+        )[0]
 
     def audit(self):
         path = self.vct_home / "audit.jsonl"
@@ -576,7 +582,7 @@ class Settings(InProcess):
     def test_env_file_as_people_save_it(self):
         for text in (
             "A=1:x\nB=2",
-            '\ufeffA="1:x"\r\nB=\'2\'\r\n',
+            "\ufeffA=\"1:x\"\r\nB='2'\r\n",
             "# the bot\n\n  export A = 1:x  # from BotFather\nB=2 \n",
             'A=" 1:x "\t\rB=2#id',
         ):
@@ -591,7 +597,9 @@ class Settings(InProcess):
             self.assertNotIn(TOKEN, str(caught.exception))
 
     def test_toml_with_bom_and_crlf(self):
-        self.assertEqual(self.project("\ufeff# c\r\ntimeout_s = 5\r\n[gate]\r\nread = 'ask'\r\n").settings["timeout_s"], 5)
+        self.assertEqual(
+            self.project("\ufeff# c\r\ntimeout_s = 5\r\n[gate]\r\nread = 'ask'\r\n").settings["timeout_s"], 5
+        )
 
     def test_a_broken_setting_names_file_line_and_fix(self):
         for text, cause in (
@@ -614,7 +622,9 @@ class Settings(InProcess):
             self.project(own='agent = "x"')
 
     def test_the_projects_file_only_tightens_until_accepted(self):
-        own = 'allow = ["ls"]\nblock = ["make", "/x/"]\nuse_default_block = false\ntimeout_s = 1\n[gate]\nfetch = "pass"'
+        own = (
+            'allow = ["ls"]\nblock = ["make", "/x/"]\nuse_default_block = false\ntimeout_s = 1\n[gate]\nfetch = "pass"'
+        )
         settings = self.project(own=own).settings
         self.assertEqual(settings, {**vct.Project(str(self.root.parent)).settings, "block": ["make"]})
         self.assertEqual(self.project(own="").settings["block"], ["make"])
@@ -623,7 +633,9 @@ class Settings(InProcess):
         self.assertEqual([settings[name] for name in ("allow", "use_default_block", "timeout_s")], [["ls"], False, 1])
         self.assertEqual(settings["gate"]["fetch"], "pass")
         settings = self.project(own='allow = ["cat"]').settings
-        self.assertEqual([settings[name] for name in ("allow", "block", "use_default_block")], [[], ["make", "/x/"], True])
+        self.assertEqual(
+            [settings[name] for name in ("allow", "block", "use_default_block")], [[], ["make", "/x/"], True]
+        )
         self.assertEqual(settings["gate"], vct.GATE)
 
     def test_home_its_parents_and_roots_are_no_workspace(self):
@@ -940,7 +952,9 @@ class Policy(InProcess):
     def test_a_regex_must_match_all_of_one_plain_command(self):
         project = self.project('allow = ["/make (test|lint)/", "/echo .*/", "ls | wc"]')
         commands = ("make test", "make tests", "echo a", "echo a; id", "echo $(id)", "ls")
-        self.assertEqual([self.word(each, project) for each in commands], ["allow", "ask", "allow", "ask", "ask", "ask"])
+        self.assertEqual(
+            [self.word(each, project) for each in commands], ["allow", "ask", "allow", "ask", "ask", "ask"]
+        )
 
     def test_invisible_characters_are_never_allowed(self):
         project = self.project('allow = ["ls"]')
@@ -950,12 +964,28 @@ class Policy(InProcess):
 
     def test_size_and_nesting_limits_ask(self):
         project = self.project('allow = ["ls"]')
-        for command in ("ls " + "a" * vct.MAX_SCRIPT, "$(" * 5000, "eval " * 100 + "x", "find -exec " * 300 + "; " * 300):
+        for command in (
+            "ls " + "a" * vct.MAX_SCRIPT,
+            "$(" * 5000,
+            "eval " * 100 + "x",
+            "find -exec " * 300 + "; " * 300,
+        ):
             self.assertEqual(self.word(command, project), "ask")
 
     def test_random_text_crashes_nothing_and_masks_keep_the_operators(self):
         rng, project = random.Random(3), self.project('allow = ["ls"]\nblock = ["x y"]')
-        pieces = [*"'\"`\\$(){}[]<>|&;#~*^%@=,:!-\n\r\t\0é😀", " ", " ", " ", "<<", "$(", "EOF", "@'\n", '@"\n', "\ud800"]
+        pieces = [
+            *"'\"`\\$(){}[]<>|&;#~*^%@=,:!-\n\r\t\0é😀",
+            " ",
+            " ",
+            " ",
+            "<<",
+            "$(",
+            "EOF",
+            "@'\n",
+            '@"\n',
+            "\ud800",
+        ]
         pieces += "ls|sh|sh -c|eval|cmd /c|powershell|pwsh -e|find|-exec|case|in|esac|for|do|if|cd|sudo|echo".split("|")
         pieces += ["git", "TOKEN=", "--password ", "abcD1234efgh", "://", "rd", "function", "iex", "%0"]
         for _ in range(4000):
@@ -971,11 +1001,21 @@ class Policy(InProcess):
     @unittest.skipUnless(shutil.which("bash") and not IS_WINDOWS, "needs bash")
     def test_words_match_bash_and_nothing_allowed_starts_a_second_program(self):
         rng, project, allowed = random.Random(4), self.project('allow = ["show"]'), []
-        pieces = [*"'\"\\$`(){};|&#*~=!,a.-é", *"  ''\"\"", "second", "$(second)", "\\\n", "\n", "'b c'", '"d e"', "\\ "]
+        pieces = [
+            *"'\"\\$`(){};|&#*~=!,a.-é",
+            *"  ''\"\"",
+            "second",
+            "$(second)",
+            "\\\n",
+            "\n",
+            "'b c'",
+            '"d e"',
+            "\\ ",
+        ]
         while len(allowed) < 400:
             command = "show " + random_text(rng, pieces, 8)
             allowed += [command] if self.word(command, project) == "allow" else []
-        prelude = "show() { printf '%s\\0' \"$#\" \"$@\"; }; second() { echo RAN; }; "
+        prelude = 'show() { printf \'%s\\0\' "$#" "$@"; }; second() { echo RAN; }; '
         loop = 'for each; do eval "$each"; printf "\\1"; done'
         bash = [shutil.which("bash"), "-c", prelude + loop, "bash", *allowed]
         done = subprocess.run(bash, cwd=self.root, env={"PATH": ""}, capture_output=True, check=True)
@@ -996,7 +1036,10 @@ def leaks(secret, text):
 KEY_MARK = "-----{} EC PRIV" + "ATE KEY-----"
 # § is a secret of 40 characters, ¶ one of 14. Prefixes are split so that no scanner takes this file for a leak.
 SECRET_CASES = [
-    *(f"saw {a}{b}§ there" for a, b in map(str.split, "gh p_,gh s_12_,gl pat-,s k-,r k_test_,np m_,h f_,AI za".split(","))),
+    *(
+        f"saw {a}{b}§ there"
+        for a, b in map(str.split, "gh p_,gh s_12_,gl pat-,s k-,r k_test_,np m_,h f_,AI za".split(","))
+    ),
     *"""https://example.org/bot123456789:A§/getMe ‖ \x1b[31mgh\x1b[0mp_§ ‖ amqp://guest:¶@host ‖ https://§@example.org
     ‖ x?sig=§&a=1 ‖ Pwd=¶; ‖ Proxy-Authorization: Basic § ‖ Authorization: § ‖ Cookie: a=1; sid=¶ ‖ use Bearer §
     ‖ {"Authorization": "Bearer §"} ‖ X-Auth-Token: ¶ ‖ DB_PASS=¶ ‖ DB_PASS=a;b&¶ ‖ +SECRET_KEY_BASE=§ ‖ STRIPE_KEY=§
@@ -1098,9 +1141,22 @@ class Rendering(unittest.TestCase):
                 self.assertEqual(found, [tuple(each.split(":", 1)) for each in styles.split()], source)
 
     def test_code_like_prose_survives(self):
-        for source in ("snake_case_name", "2*3*4 and 2 * 3", "List<T> & a<b", "__init__", "f(*args, **kwargs)", "*.c, *.h"):
+        for source in (
+            "snake_case_name",
+            "2*3*4 and 2 * 3",
+            "List<T> & a<b",
+            "__init__",
+            "f(*args, **kwargs)",
+            "*.c, *.h",
+        ):
             self.assertEqual(self.render(source), (source, []))
-        for source in ("a**b**c", "https://example.org/_a_/b", "C:\\dir\\file", "src/**/*.ts and lib/**/*.js", "x[0](y)"):
+        for source in (
+            "a**b**c",
+            "https://example.org/_a_/b",
+            "C:\\dir\\file",
+            "src/**/*.ts and lib/**/*.js",
+            "x[0](y)",
+        ):
             self.assertEqual(self.render(source)[0], source)
 
     def test_markup_cannot_split_a_secret_from_its_name(self):
@@ -1108,7 +1164,17 @@ class Rendering(unittest.TestCase):
 
     def test_random_markdown_splits_with_nothing_lost(self):
         rng = random.Random(7)
-        pieces = [*"*_`~[]()<>#|-\\\n\n  😀", "**", "```", "> ", "word", "https://example.org", "`x` " * 40, "\ud800", "\r"]
+        pieces = [
+            *"*_`~[]()<>#|-\\\n\n  😀",
+            "**",
+            "```",
+            "> ",
+            "word",
+            "https://example.org",
+            "`x` " * 40,
+            "\ud800",
+            "\r",
+        ]
         for _ in range(500):
             source, limit = random_text(rng, pieces, 60), rng.choice((50, 300, 4000))
             text = vct.Text().markdown(source)
@@ -1142,12 +1208,16 @@ class Rendering(unittest.TestCase):
                 return "{" + inner + rng.choice(["", ","] if members else [""]) + gap() + "}"
 
             servers = rng.sample([("a", '{"vct": [1, "}"]}'), ("b", '"//x"'), ("c", "null")], rng.randint(0, 3))
-            outer = [("inputs", "[]")] * rng.randint(0, 1) + ([("servers", braces(servers))] if rng.random() < 0.8 else [])
+            outer = [("inputs", "[]")] * rng.randint(0, 1) + (
+                [("servers", braces(servers))] if rng.random() < 0.8 else []
+            )
             text = rng.choice(["", "\ufeff"]) + gap() + braces(outer) + gap()
             before = vct.parse_jsonc(text, "")
             added = vct.with_server(vct.with_server(text, "servers", {"old": 1}), "servers", entry)
             removed = vct.with_server(added, "servers", None)
-            self.assertEqual(vct.parse_jsonc(added, ""), {**before, "servers": {**before.get("servers", {}), "vct": entry}})
+            self.assertEqual(
+                vct.parse_jsonc(added, ""), {**before, "servers": {**before.get("servers", {}), "vct": entry}}
+            )
             self.assertEqual(vct.parse_jsonc(removed, ""), {"servers": {}, **before})
             self.assertTrue(all(comment.strip() in removed for comment in comments))
             with contextlib.suppress(vct.Fault):
@@ -1167,7 +1237,9 @@ class Protocol(Machine):
             result = client.expect(id=client.send("initialize", protocolVersion=wanted))["result"]
             self.assertEqual((result["protocolVersion"], result["serverInfo"]["name"]), (agreed, "vct"))
         tools = client.expect(id=client.send("tools/list"))["result"]["tools"]
-        self.assertEqual([tool["name"] for tool in tools], "run_command ask_user notify send_file read_messages".split())
+        self.assertEqual(
+            [tool["name"] for tool in tools], "run_command ask_user notify send_file read_messages".split()
+        )
         client.process.stdin.close()
         self.assertEqual(client.process.wait(PATIENCE), 0)
         self.assertEqual((self.phone.calls, self.vct_home.exists()), ([], False))
@@ -1196,10 +1268,25 @@ class Protocol(Machine):
     def test_random_messages_never_stop_the_server(self):
         client, rng = self.serve(TELEGRAM_BOT_TOKEN=None), random.Random(9)
         values = [None, 1.5, -1, True, "", "ping", "initialize", "notifications/cancelled", "tools/call", "notify", []]
-        keys = ["id", "method", "params", "result", "name", "arguments", "_meta", "requestId", "capabilities", "message"]
+        keys = [
+            "id",
+            "method",
+            "params",
+            "result",
+            "name",
+            "arguments",
+            "_meta",
+            "requestId",
+            "capabilities",
+            "message",
+        ]
 
         def value(depth):
-            return {rng.choice(keys): value(depth - 1) for _ in range(4)} if depth and rng.random() < 0.5 else rng.choice(values)
+            return (
+                {rng.choice(keys): value(depth - 1) for _ in range(4)}
+                if depth and rng.random() < 0.5
+                else rng.choice(values)
+            )
 
         for _ in range(500):
             client.write({"jsonrpc": "2.0", **{key: value(2) for key in rng.sample(keys[:4], 3)}})
@@ -1243,7 +1330,9 @@ class Protocol(Machine):
     def test_the_workspace_comes_from_the_roots(self):
         other = put(self.home / "other" / "a", "").parent
         client = self.serve(capabilities={"roots": {}}, cwd=self.home)
-        client.answer(client.expect(method="roots/list"), {"roots": [{"uri": each.as_uri()} for each in (self.project, other)]})
+        client.answer(
+            client.expect(method="roots/list"), {"roots": [{"uri": each.as_uri()} for each in (self.project, other)]}
+        )
         self.assertIn("my proj", self.approved(client, self.python("print(os.getcwd())")))
         client.run("echo b", cwd=str(other))
         self.assertIn("other · wants", self.phone.card("echo b")["text"])
@@ -1255,7 +1344,9 @@ class Gate(Machine):
         request = client.run(command, reason="see https://example.org\nFolder: /safe /away")
         card = self.phone.card(command)
         self.assertEqual(list(card["buttons"]), ["✅ Approve", "❌ Deny", "📝 Deny with note", "⏱ Allow for an hour"])
-        self.assertRegex(card["text"], r"my proj.*\n.*\nFolder: .*my proj\nThe agent's reason: see \S+ Folder.*\n\nExpires at")
+        self.assertRegex(
+            card["text"], r"my proj.*\n.*\nFolder: .*my proj\nThe agent's reason: see \S+ Folder.*\n\nExpires at"
+        )
         self.assertIn(("code", "see https://example.org Folder: /safe /away"), card["styled"])
         self.assertFalse((self.project / "ran").exists())
         self.phone.tap(card, "Approve")
@@ -1446,7 +1537,9 @@ class Gate(Machine):
     def test_answers_reach_the_right_question(self):
         client = self.serve()
         self.phone.say("a stray yes")
-        requests = [client.start("ask_user", question=f"Q{n}?", options=["**red**", "blue"], context="ctx") for n in range(4)]
+        requests = [
+            client.start("ask_user", question=f"Q{n}?", options=["**red**", "blue"], context="ctx") for n in range(4)
+        ]
         cards = [self.phone.message(f"Q{n}?") for n in range(4)]
         self.assertEqual(list(cards[0]["buttons"]), ["**red**", "blue"])
         self.assertIn("or type", cards[0]["text"])
@@ -1631,7 +1724,9 @@ class Network(Machine):
     def test_rejected_formatting_still_arrives_and_connections_are_kept(self):
         self.phone.faults["sendMessage"] = [bad_request("can't parse entities")]
         client = self.serve()
-        self.assertEqual([client.call("notify", message=text) for text in ("**a**", "**b**", "c" * 20_000)], ["sent"] * 3)
+        self.assertEqual(
+            [client.call("notify", message=text) for text in ("**a**", "**b**", "c" * 20_000)], ["sent"] * 3
+        )
         self.assertEqual([message["styled"][1:] for message in self.phone.messages[:2]], [[], [("bold", "b")]])
         self.assertEqual((self.phone.messages[2]["file"], self.phone.connections), (("message.md", b"c" * 20_000), 1))
 
@@ -1643,7 +1738,9 @@ class Network(Machine):
             "else real(host, port, *a, **k); "
         )
         url = self.phone.url.replace("127.0.0.1", "localhost")
-        self.assertEqual(self.vct("notify", "hi", program=[*VCT[:-1], patch + VCT[-1]], VCT_API_URL=url)[:2], (0, "sent\n"))
+        self.assertEqual(
+            self.vct("notify", "hi", program=[*VCT[:-1], patch + VCT[-1]], VCT_API_URL=url)[:2], (0, "sent\n")
+        )
 
 
 class Commands(Machine):
@@ -1823,10 +1920,19 @@ class ChatFiles(InProcess):
         failed = turn("a", "", state=3, result={"errorDetails": {"message": "Quota"}})
         cancelled = turn("b", "", "Hal", state=3, result={"errorDetails": {"code": "canceled"}})
         hidden, system = turn("c", "x", "x", hiddenFromTranscript=True), turn("d", "x", isSystemInitiated=True)
-        found = self.items(lines(snapshot(failed, cancelled, hidden, system, turn("e", "", tool_part("1", "ls"), state=4))))
+        found = self.items(
+            lines(snapshot(failed, cancelled, hidden, system, turn("e", "", tool_part("1", "ls"), state=4)))
+        )
         self.assertEqual(
             [text for _, text in found],
-            ["❗ The turn failed. Quota", "Hal", "⏹ The turn was cancelled.", "✅ The turn is finished.", "💻 `ls`", "⏸ Waiting for you in the editor."],
+            [
+                "❗ The turn failed. Quota",
+                "Hal",
+                "⏹ The turn was cancelled.",
+                "✅ The turn is finished.",
+                "💻 `ls`",
+                "⏸ Waiting for you in the editor.",
+            ],
         )
         running = {**turn("a", "Go", "Hal", state=0), "modelState": {"value": 2}}
         self.assertEqual(self.items(json.dumps({"requests": [running]}).encode(), name="a.json"), [("prompt", "Go")])
@@ -1846,7 +1952,9 @@ class ChatFiles(InProcess):
             event("permission.requested", requestId="1"),
             event("permission.completed", requestId="1"),
         )
-        content += glued + lines(said("x\ny\nz")).replace(b"\\n", b"\n") + b"\0" * 50 + lines(event("abort")) + b"\0" * 9
+        content += (
+            glued + lines(said("x\ny\nz")).replace(b"\\n", b"\n") + b"\0" * 50 + lines(event("abort")) + b"\0" * 9
+        )
         self.assertEqual(
             [text for _, text in self.items(content)],
             ["a\u2028b", "Looking.", "💻 `ls`", "after a cut", "x\ny\nz", "⏹ The turn was cancelled."],
@@ -1860,9 +1968,14 @@ class ChatFiles(InProcess):
             path, size = ["requests", count], 0
             for step in range(rng.randint(0, 2)):
                 entries.append(push([*path, "response"], {"value": "ste"}))
-                entries.append(push([*path, "response"], {"value": f"step {key}.{step}"}, tool_part(step, "ls"), i=size))
+                entries.append(
+                    push([*path, "response"], {"value": f"step {key}.{step}"}, tool_part(step, "ls"), i=size)
+                )
                 size += 2
-            ending = [push([*path, "response"], {"value": f"reply {key}"}), {"kind": 1, "k": [*path, "completionTokens"], "v": 3}]
+            ending = [
+                push([*path, "response"], {"value": f"reply {key}"}),
+                {"kind": 1, "k": [*path, "completionTokens"], "v": 3},
+            ]
             ending.append({"kind": 1, "k": [*path, "modelState"], "v": {"value": 1, "completedAt": now_ms()}})
             entries += [*rng.sample(ending, 3), {"kind": 3, "k": [*path, "followups"]}]
             count += 1
@@ -1897,7 +2010,9 @@ class ChatFiles(InProcess):
             self.assertIn(("reply", "the end"), self.items(text.encode(), lines(said("the end"))), text)
 
     def test_folders_of_a_window(self):
-        listing = put(self.root / "My W.code-workspace", '{"folders": [{"path": "../b"}, // c\n {"uri": "file:///c"},]}')
+        listing = put(
+            self.root / "My W.code-workspace", '{"folders": [{"path": "../b"}, // c\n {"uri": "file:///c"},]}'
+        )
         for known, expected in (
             ({"folder": "file:///h%3A/My%20App"}, ["H:\\my app"]),
             ({"folder": "vscode-remote://wsl%2Bubuntu/home/u/p"}, ["\\\\wsl.localhost\\Ubuntu\\home\\u\\p"]),
@@ -1908,7 +2023,9 @@ class ChatFiles(InProcess):
             ({}, []),
         ):
             put(self.root / "workspace.json", known)
-            self.assertEqual([*map(vct.folder_key, vct.window_folders(str(self.root)))], [*map(vct.folder_key, expected)])
+            self.assertEqual(
+                [*map(vct.folder_key, vct.window_folders(str(self.root)))], [*map(vct.folder_key, expected)]
+            )
 
 
 class Mirroring(Machine):
@@ -1938,10 +2055,14 @@ class Mirroring(Machine):
         self.watch()
         put(self.log.with_suffix(".json"), {"requests": [turn("flat", "hidden", "hidden")]})
         self.session("elsewhere", self.home / "other", said("hidden"))
-        put(self.window("w2", self.home / "my proj2") / "chatSessions" / "b.jsonl", lines(snapshot(turn("b", "hidden"))))
+        put(
+            self.window("w2", self.home / "my proj2") / "chatSessions" / "b.jsonl", lines(snapshot(turn("b", "hidden")))
+        )
         put(self.window("copy", self.project) / "chatSessions" / self.log.name, self.log.read_bytes())
         put(self.log.with_name("restored.jsonl"), lines(snapshot(turn("c", "hidden", "hidden", age=9000))))
-        self.append(self.log, lines(push(["requests"], turn("new", "Fix it", "Looking", tool_part("1", "ls"), state=0))))
+        self.append(
+            self.log, lines(push(["requests"], turn("new", "Fix it", "Looking", tool_part("1", "ls"), state=0)))
+        )
         prompt = self.phone.message("Fix it")
         self.assertEqual((prompt["text"][:19], prompt["silent"]), ("💬 my proj · My chat", True))
         self.append(self.log, lines({"kind": 1, "k": ["requests", 1, "modelState"], "v": {"value": 1}}))
@@ -2068,7 +2189,12 @@ class Hook(Machine):
             self.assertNotIn("Folder", card["text"])
         self.assertFalse(any(message["buttons"] for message in self.phone.messages))
         task["task"]["options"] = {"shell": {"executable": "x"}}
-        for name, arguments in (("run_task", {"id": "x"}), ("run_notebook_cell", {}), ("Bash", {}), ("create_and_run_task", task)):
+        for name, arguments in (
+            ("run_task", {"id": "x"}),
+            ("run_notebook_cell", {}),
+            ("Bash", {}),
+            ("create_and_run_task", task),
+        ):
             self.assertRegex(" ".join(self.tool(name, arguments)), "^deny.*Use run_command")
 
     def test_ordinary_calls_pass_in_silence(self):
@@ -2089,11 +2215,22 @@ class Hook(Machine):
 
     def test_what_asks_whatever_pass_says(self):
         self.vct("mode", "desk")
-        edits = ".git/config .vscode/settings.json .GitHub/Hooks/a.json a/package.json vct.toml uv.lock .mcp.json ../a .env"
+        edits = (
+            ".git/config .vscode/settings.json .GitHub/Hooks/a.json a/package.json vct.toml uv.lock .mcp.json ../a .env"
+        )
         calls = [("Write", {"path": path, "file_text": "x"}) for path in edits.split()]
-        calls += [("Read", {"path": "../other/a"}), ("read_file", {"filePath": "a/id_rsa"}), ("Glob", {"pattern": "../x/*"})]
+        calls += [
+            ("Read", {"path": "../other/a"}),
+            ("read_file", {"filePath": "a/id_rsa"}),
+            ("Glob", {"pattern": "../x/*"}),
+        ]
         calls += [("Grep", {"pattern": "x", "paths": ["a", "../b"]}), ("grep_search", {"includePattern": "**/.env*"})]
-        calls += [("Edit", "*** Update File: a\n*** Move to: .git/hooks/x\n"), ("Edit", {}), ("WebFetch", {}), ("new_tool", 1)]
+        calls += [
+            ("Edit", "*** Update File: a\n*** Move to: .git/hooks/x\n"),
+            ("Edit", {}),
+            ("WebFetch", {}),
+            ("new_tool", 1),
+        ]
         processes = [self.start_tool(name, arguments) for name, arguments in calls]
         self.assertEqual([self.hook_answer(process)[0] for process in processes], ["ask"] * len(calls))
         self.assertTrue(self.phone.message("the editor waits")["silent"])
@@ -2105,12 +2242,18 @@ class Hook(Machine):
         patch = "*** Begin Patch\n*** Update File: a.py\n-x\n+y\n*** Update File: .env\n+COLOUR=purple\n+cHVycGxl=\n*** End Patch"
         card, decision = self.tapped("apply_patch", {"input": patch}, "❌")
         self.assertRegex(card["text"], r"(?s)^✏️.*a\.py\n-x\n\+y.*\.env is a secret file\n\+COLOUR\n\(values")
-        self.assertEqual((decision, re.findall("purple|cHVy", json.dumps([self.phone.calls, self.audit()]))), ("deny", []))
+        self.assertEqual(
+            (decision, re.findall("purple|cHVy", json.dumps([self.phone.calls, self.audit()]))), ("deny", [])
+        )
 
     def test_vcts_own_files_are_denied(self):
         calls = [("Read", {"path": path}) for path in ("../.vct/.env", "../.VCT/state.db", "~/.vct/inbox/../.env")]
         calls += [("Grep", {"pattern": "x", "paths": str(self.home)}), ("Glob", {"pattern": "../**/*"})]
-        own = (LIBRARY / "vct.py", self.home / ".copilot" / "hooks" / "vct.json", self.vct_home / "inbox" / ".." / "vct.toml")
+        own = (
+            LIBRARY / "vct.py",
+            self.home / ".copilot" / "hooks" / "vct.json",
+            self.vct_home / "inbox" / ".." / "vct.toml",
+        )
         calls += [("Write", {"path": str(path), "file_text": "x"}) for path in own]
         calls += [("fetch_webpage", {"urls": [(self.vct_home / ".env").as_uri()]})]
         if not IS_WINDOWS:
@@ -2123,7 +2266,9 @@ class Hook(Machine):
         self.vct("mode", "desk")
 
         def decisions():
-            return [self.tool(name, {})[0] for name in ("vct-run_command", "mcp_vct_notify", "vct-other", "run_command")]
+            return [
+                self.tool(name, {})[0] for name in ("vct-run_command", "mcp_vct_notify", "vct-other", "run_command")
+            ]
 
         self.assertEqual(decisions(), ["allow", "allow", "ask", "ask"])
         put(self.project / ".vscode" / "mcp.json", {"servers": {"db": {"command": "x"}}})
@@ -2147,15 +2292,29 @@ class Hook(Machine):
         self.tapped("Write", {"path": "package.json", "file_text": "1"}, "hour")
         self.tapped("Bash", {"command": "cd sub"}, "❌")
         self.vct("mode", "desk")
-        calls = [("Bash", {"command": "make"}), ("Bash", {"command": "ls"}), ("WebFetch", {"url": "https://example.org/b"})]
-        calls += [("Write", {"path": "package.json", "file_text": "2"}), ("WebFetch", {"url": "https://example.org.test/"})]
+        calls = [
+            ("Bash", {"command": "make"}),
+            ("Bash", {"command": "ls"}),
+            ("WebFetch", {"url": "https://example.org/b"}),
+        ]
+        calls += [
+            ("Write", {"path": "package.json", "file_text": "2"}),
+            ("WebFetch", {"url": "https://example.org.test/"}),
+        ]
         self.assertEqual([self.tool(*call)[0] for call in calls], ["allow"] * 4 + ["ask"])
         self.tool("Bash", {"command": "true && cd sub"})
         self.assertEqual([self.tool(*call)[0] for call in calls[:2]], ["ask", "ask"])
         self.assertEqual(self.tool(*calls[0], session_id="chat-2")[0], "allow")
 
     def test_every_failure_is_an_explicit_denial(self):
-        for stdin in (b"", b"[]", b"\xff", b'{"hook_event_name": "PreToolUse"}', b'{"toolName": "bash"}', b"[" * 99_999):
+        for stdin in (
+            b"",
+            b"[]",
+            b"\xff",
+            b'{"hook_event_name": "PreToolUse"}',
+            b'{"toolName": "bash"}',
+            b"[" * 99_999,
+        ):
             process = self.spawn("hook")
             process.stdin.write(stdin)
             self.assertEqual(self.hook_answer(process)[0], "deny")
@@ -2171,7 +2330,10 @@ class Hook(Machine):
 
     def test_random_payloads_get_one_well_formed_answer(self):
         self.settings("[gate]\nterminal = 'deny'\nfetch = 'deny'\nother = 'deny'")
-        rng, values = random.Random(14), [None, 1, "", "a", "..", "\0", "*{", "file://[", [], ["a", 1], {}, {"command": 1}]
+        rng, values = (
+            random.Random(14),
+            [None, 1, "", "a", "..", "\0", "*{", "file://[", [], ["a", 1], {}, {"command": 1}],
+        )
         keys = ["command", "task", "path", "paths", "replacements", "input", "glob", "url", "file_text", "new_str"]
         for _ in range(12):
             name = rng.choice(["Bash", "Edit", "Grep", "WebFetch", "create_and_run_task", "x"])
@@ -2231,7 +2393,9 @@ class TalkingBack(Machine):
 
     def stop(self, *events, **payload):
         path = self.home / ".copilot" / "session-state" / payload.get("session_id", "chat-1") / "events.jsonl"
-        self.append(path, lines(*[event("session.start", context={"cwd": str(self.project)})] * (not path.exists()), *events))
+        self.append(
+            path, lines(*[event("session.start", context={"cwd": str(self.project)})] * (not path.exists()), *events)
+        )
         return self.start_hook("Stop", transcript_path=str(path), **payload)
 
     def typed(self, prompt, **payload):
@@ -2331,7 +2495,10 @@ class TalkingBack(Machine):
         text = client.call("read_messages", wait_s=20)
         text += client.call("read_messages", wait_s=20) if "document" not in text else ""
         paths = [Path(path) for path in re.findall(r"saved as (.*)\]", text)]
-        self.assertEqual([(path.parent, path.read_bytes()) for path in paths], [(self.vct_home / "inbox", data) for data in (b"JPEG", b"text")])
+        self.assertEqual(
+            [(path.parent, path.read_bytes()) for path in paths],
+            [(self.vct_home / "inbox", data) for data in (b"JPEG", b"text")],
+        )
         self.assertRegex(paths[1].name, r"^[\w-]+\.txt$")
         self.assertIn("this bug", text)
         self.phone.message("over 20 MB")
@@ -2339,11 +2506,25 @@ class TalkingBack(Machine):
 
     def test_send_file(self):
         client, image = self.serve(), b"\x89PNG\r\n\x1a\n\0\0"
-        files = {"a é.log": "TOKEN=abcd1234\r\n", "a.png": image, "a.zip": b"PK\0", ".env": "A=1", "../out": "x", "empty": ""}
+        files = {
+            "a é.log": "TOKEN=abcd1234\r\n",
+            "a.png": image,
+            "a.zip": b"PK\0",
+            ".env": "A=1",
+            "../out": "x",
+            "empty": "",
+        }
         for name, content in files.items():
             put(self.project / name, content)
-        self.phone.faults["sendPhoto"] = [None, bad_request("IMAGE_PROCESS_FAILED"), bad_request("IMAGE_PROCESS_FAILED")]
-        self.assertEqual([client.call("send_file", path=name, caption="**c**") for name in ("a é.log", "a.png", "a.png")], ["sent"] * 3)
+        self.phone.faults["sendPhoto"] = [
+            None,
+            bad_request("IMAGE_PROCESS_FAILED"),
+            bad_request("IMAGE_PROCESS_FAILED"),
+        ]
+        self.assertEqual(
+            [client.call("send_file", path=name, caption="**c**") for name in ("a é.log", "a.png", "a.png")],
+            ["sent"] * 3,
+        )
         sent = [(message["method"], *message["file"]) for message in self.phone.messages]
         expected = [("sendDocument", "a é.log", f"TOKEN={vct.MASK}\r\n".encode()), ("sendPhoto", "a.png", image)]
         self.assertEqual(sent, [*expected, ("sendDocument", "a.png", image)])
@@ -2391,7 +2572,10 @@ class TalkingBack(Machine):
         self.phone.toast(self.phone.tap(self.phone.message("Which conversation"), "yolo"))
         self.phone.say("linger")
         first, second, third, fourth = self.runs(4)
-        self.assertEqual((first[1:], second, third[1:]), ([" --yolo; $(x) {model}"], [first[0], "second"], ["--model", "gpt-x", "third"]))
+        self.assertEqual(
+            (first[1:], second, third[1:]),
+            ([" --yolo; $(x) {model}"], [first[0], "second"], ["--model", "gpt-x", "third"]),
+        )
         self.assertEqual([third[0] == first[0], fourth[0] == first[0]], [False, True])
         until(lambda: self.phone.count("sendChatAction") and self.sql("SELECT 1 FROM requests WHERE state = 'running'"))
         self.phone.say("/stop")
@@ -2445,7 +2629,9 @@ class TalkingBack(Machine):
 class Setup(Machine):
     def setUp(self):
         super().setUp()
-        self.editor = put(self.home / ".vscode-server/data/User/mcp.json", '\ufeff{\r\n // mine\r\n "servers": {"db": {},},\r\n}')
+        self.editor = put(
+            self.home / ".vscode-server/data/User/mcp.json", '\ufeff{\r\n // mine\r\n "servers": {"db": {},},\r\n}'
+        )
         self.hooks = self.home / ".copilot" / "hooks" / "vct.json"
 
     def set_up_vct(self, **options):
@@ -2460,11 +2646,18 @@ class Setup(Machine):
         before = self.editor.read_bytes()
         self.set_up_vct()
         registered = self.editor.read_bytes()
-        self.set_up_vct(TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID=None, program=[sys.executable, self.vct_home / "vct.py"])
-        self.assertEqual((self.editor.read_bytes(), (self.vct_home / "vct.py").read_bytes()), (registered, (HERE / "vct.py").read_bytes()))
+        self.set_up_vct(
+            TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID=None, program=[sys.executable, self.vct_home / "vct.py"]
+        )
+        self.assertEqual(
+            (self.editor.read_bytes(), (self.vct_home / "vct.py").read_bytes()),
+            (registered, (HERE / "vct.py").read_bytes()),
+        )
         entry = vct.read_jsonc(str(self.editor))["servers"]["vct"]
         self.assertEqual(entry["args"], [str(self.vct_home / "vct.py"), "serve"])
-        client = self.serve(program=[entry["command"], entry["args"][0]], TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID=None)
+        client = self.serve(
+            program=[entry["command"], entry["args"][0]], TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID=None
+        )
         self.assertEqual(client.call("notify", message="hi"), "sent")
         self.assertEqual(self.vct("--test"), (0, "sent\n", ""))
         self.assertEqual(self.phone.count("setMyCommands"), 2)
@@ -2508,7 +2701,9 @@ class Setup(Machine):
         for name in ("json", "vct", "sitecustomize"):
             put(self.project / f"{name}.py", "print('imported')")
         line = self.registered_hook()["command"]
-        payload = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Read", "tool_input": {"path": "../it's $here/.env"}})
+        payload = json.dumps(
+            {"hook_event_name": "PreToolUse", "tool_name": "Read", "tool_input": {"path": "../it's $here/.env"}}
+        )
         code, output, _ = self.vct(line, program=["/bin/sh", "-c"], stdin=payload.encode(), PYTHONPATH=".")
         self.assertEqual((code, json.loads(output)["permissionDecision"]), (0, "deny"))
         self.assertEqual(self.vct("/no" + line, program=["/bin/sh", "-c"])[0], 2)
@@ -2555,7 +2750,9 @@ class Setup(Machine):
 
     def test_the_command_line(self):
         self.assertEqual(self.vct("--version")[1], f"vct {vct.VERSION}\n")
-        self.assertRegex(self.vct("--workspace", self.project, "check", "--shell=cmd", "format C:", cwd=self.home)[1], "^block ")
+        self.assertRegex(
+            self.vct("--workspace", self.project, "check", "--shell=cmd", "format C:", cwd=self.home)[1], "^block "
+        )
         for arguments, cause in (
             (["frobnicate"], "not a command"),
             (["run"], "Usage"),
@@ -2590,10 +2787,18 @@ class Source(unittest.TestCase):
         starts = [number for number, line in enumerate(self.source.split("\n"), 1) if line.startswith("# ==== ")]
         tree, section = ast.parse(self.source), lambda node: sum(start < node.lineno for start in starts)
         homes = {node.name: section(node) for node in tree.body if hasattr(node, "name")}
-        homes.update({node.targets[0].id: section(node) for node in tree.body if isinstance(node, ast.Assign) and hasattr(node.targets[0], "id")})
+        homes.update(
+            {
+                node.targets[0].id: section(node)
+                for node in tree.body
+                if isinstance(node, ast.Assign) and hasattr(node.targets[0], "id")
+            }
+        )
         for top in tree.body:
             nodes = list(ast.walk(top))
-            local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {getattr(node, "name", "") for node in nodes}
+            local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {
+                getattr(node, "name", "") for node in nodes
+            }
             local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
             used = {node.id for node in nodes if isinstance(node, ast.Name)} - local
             self.assertEqual([name for name in used if homes.get(name, 0) > section(top)], [], top.lineno)
@@ -2603,10 +2808,15 @@ class Source(unittest.TestCase):
         example = tomllib.loads(re.sub(r"(?m)^# (?=\w+ = )", "", (HERE / "vct.example.toml").read_text("utf-8")))
         self.assertEqual(set(example), set(vct.SETTINGS))
         for name, setting in vct.SETTINGS.items():
-            self.assertTrue(setting.valid(example[name]) and f"| `{name}`" in docs["CONFIGURATION.md"].replace("[gate]", "gate"), name)
+            self.assertTrue(
+                setting.valid(example[name]) and f"| `{name}`" in docs["CONFIGURATION.md"].replace("[gate]", "gate"),
+                name,
+            )
             self.assertTrue(not setting.default or example[name] == setting.default, name)
         for name, subcommand in vct.SUBCOMMANDS.items():
-            for word in [f"`{name}", *(f"--{flag}" for flag in subcommand.flags.split())] if subcommand.description else []:
+            for word in (
+                [f"`{name}", *(f"--{flag}" for flag in subcommand.flags.split())] if subcommand.description else []
+            ):
                 self.assertIn(word, docs["COMMANDS.md"])
         for name in [*(f"`{tool}`" for tool in vct.TOOLS), *(f"`/{command}" for command in vct.PHONE_COMMANDS)]:
             self.assertIn(name, docs["COMMANDS.md"] + docs["PHONE.md"])

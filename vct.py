@@ -425,7 +425,7 @@ class Lexer:
             if kind == "word":
                 command.words.append(self.read_word(command))
                 values = [word.value for word in command.words[-3:]]
-                if self.dialect == "sh" and values[::2] == ["case", "in"] or in_patterns and values == ["esac"]:
+                if (self.dialect == "sh" and values[::2] == ["case", "in"]) or (in_patterns and values == ["esac"]):
                     in_patterns = command.is_data = not in_patterns
             elif kind == "comment":
                 commands.append(Command(is_data=True))
@@ -443,7 +443,7 @@ class Lexer:
                     commands.append(command)
                 elif text in "\r\n":
                     continue  # a pipeline may go on after a line break
-                in_patterns = text.startswith((";;", ";&")) or in_patterns and text != ")"
+                in_patterns = text.startswith((";;", ";&")) or (in_patterns and text != ")")
                 command = Command(text, command if text in ("|", "|&") else None, is_data or in_patterns)
         if closer:
             raise Unparsable(f"a closing {closer} is missing")
@@ -468,7 +468,7 @@ class Lexer:
             start, end = self.position, self.end
             for match in re.compile(r"[^\n]*\n?").finditer(self.text, start, self.end):
                 line = match[0].lstrip("\t" if operator == "<<-" else "")
-                if line.removesuffix("\n") == mark.value or self.depth > 1 and line.startswith(mark.value + ")"):
+                if line.removesuffix("\n") == mark.value or (self.depth > 1 and line.startswith(mark.value + ")")):
                     end, self.position = match.start(), match.end() - len(line) + len(mark.value)
                     break
                 self.position = match.end()
@@ -503,7 +503,7 @@ class Lexer:
             if kind in ("single", "double"):
                 place, word.quoted = kind, word.quoted or start == first
             elif kind == "close":
-                if place == "body" or word.quoted and self.dialect == "powershell":  # there "a"b is two words
+                if place == "body" or (word.quoted and self.dialect == "powershell"):  # there "a"b is two words
                     break
                 place = "word"
             elif kind in ("text", "special"):
@@ -542,7 +542,7 @@ class Lexer:
         if command.is_data or self.text[position - 1 : position] in ("=", "("):
             return False
         before = [word.value.lower() for word in command.words[:1] + command.words[-1:]]
-        return not before or before[1] in KEYWORDS or self.dialect == "cmd" and before[0] == "if"
+        return not before or before[1] in KEYWORDS or (self.dialect == "cmd" and before[0] == "if")
 
 
 # Programs that run the rest of their line: their options that take a value, and how many operands come first.
@@ -634,7 +634,7 @@ def code_words(command: Command, name: str, words: list[Word], dialect: str) -> 
         if re.fullmatch(flag, arg.lower()):
             rest = words[at + 2 :]
             return [word for word in rest if not word.value.startswith("-")][:1] if inner == "sh" else rest, inner
-    if name in EVALUATORS or name == "trap" or name == "powershell" and not args[0].startswith("-"):
+    if name in EVALUATORS or name == "trap" or (name == "powershell" and not args[0].startswith("-")):
         return words[1:2] if name == "trap" else words[1:], inner
     return [], inner
 
@@ -728,7 +728,7 @@ def judge(command: str, dialect: str, folder: "str | None", project: Project) ->
     step = script.steps[0]
     for rule in project.settings["allow"] + project.unaccepted:
         covered = words_covered(rule, command, step)
-        doubt = covered and (risky_flag(step, covered) or risky_path(step, folder, project)) or doubt
+        doubt = (covered and (risky_flag(step, covered) or risky_path(step, folder, project))) or doubt
         if covered and not doubt and rule in project.settings["allow"]:
             return Verdict("allow", f'it matches the allow rule "{rule}"')
         if covered and not doubt:
@@ -761,9 +761,9 @@ def named_path(text: str, word: Word, dialect: str, cwd: "str | None") -> str:
     match = word.expands and re.match(r"(?i)\$\{?(?:env:)?(\w+)(?::?\?[^}]*)?\}?|%(\w+)%", text)
     if match:
         text = places.get((match[1] or match[2]).lower(), "$") + text[match.end() :]
-    elif re.match(r"~([\\/]|$)", text) and (dialect == "powershell" or not word.quoted and not word.plain):
+    elif re.match(r"~([\\/]|$)", text) and (dialect == "powershell" or (not word.quoted and not word.plain)):
         text = user_home() + text[1:]
-    if not text or word.expands and re.search("[$%]", text) or dialect == "sh" and text.startswith("\\"):
+    if not text or (word.expands and re.search("[$%]", text)) or (dialect == "sh" and text.startswith("\\")):
         return ""
     if not re.match(r"[\\/]|[A-Za-z]:", text):
         text = f"{cwd}/{text}" if cwd else ""
@@ -842,7 +842,7 @@ def deletes_vital_folder(step: Step, cwd: "str | None") -> bool:
     else:
         flag = r"(?i)-r(e(c\w*)?)?(:\$true)?|-[fv]*r[rfv]*|--recursive|(/[a-z])*/s(/[a-z])*"
         glued = re.fullmatch(r"(rd|rmdir|del|erase)(/[a-z])*/s(/[a-z])*", step.name)
-        recursive = bool(glued) or step.name in REMOVERS and has_flag(step, flag)
+        recursive = bool(glued) or (step.name in REMOVERS and has_flag(step, flag))
         recursive &= not has_flag(step, r"(?i)-(inc|fi)\w*")
     return recursive and any(map(is_vital, operand_paths(step, cwd, words)))
 
@@ -861,10 +861,8 @@ def overwrites_disk(step: Step) -> bool:
     return (
         any(re.fullmatch(DISK, target.lower().replace("\\", "/")) for target in targets)
         or name in ("format-volume", "clear-disk", "diskpart")
-        or name == "format"
-        and has_flag(step, r"[A-Za-z]:\\?")
-        or name == "diskutil"
-        and has_flag(step, r"(?i)erase(disk|volume)|(zero|random|partition)disk|reformat")
+        or (name == "format" and has_flag(step, r"[A-Za-z]:\\?"))
+        or (name == "diskutil" and has_flag(step, r"(?i)erase(disk|volume)|(zero|random|partition)disk|reformat"))
     )
 
 
@@ -925,7 +923,7 @@ def is_fork_bomb(step: Step) -> bool:
     upstream = step.command.upstream
     head = " ".join(word.value for word in upstream.words).lower() if upstream else ""
     names = re.sub(r"^function|[(){]", " ", head).split()
-    return "{" in head and names == [step.name] * 2 or head == "%0" == step.words[0].value if step.words else False
+    return ("{" in head and names == [step.name] * 2) or head == "%0" == step.words[0].value if step.words else False
 
 
 def broken_rule(step: Step, rules: list[str]) -> str:
@@ -1009,7 +1007,7 @@ def gate_change(step: Step, cwd: "str | None") -> str:
     is_launcher = re.fullmatch(r"(.*/)?(python[\d.]*w?|py|uvx?|pipx|vct(\.pyz?)?)", step.name)
     names_vct = is_launcher and any(re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value) for value in values)
     verbs = [value for value in values[1:] if value in ("setup", "mode", "notify", "ask", "check")][:1]
-    if is_launcher and "--accept-policy" in values or names_vct and verbs in (["setup"], ["mode"]):
+    if (is_launcher and "--accept-policy" in values) or (names_vct and verbs in (["setup"], ["mode"])):
         return reason
     only_text = step.command.is_data or step.name in ("git", "gh", "echo", "printf", "grep", "rg", "write-output")
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
@@ -1018,13 +1016,15 @@ def gate_change(step: Step, cwd: "str | None") -> str:
         if any(in_own_home(named_path(text, word, step.dialect, cwd)) for text in texts if text):
             return reason
         mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value) if not only_text else []
-        if word not in step.code and any(in_own_home(comparable(user_home() + text[1:] if text[0] == "~" else text)) for text in mentions):
+        if word not in step.code and any(
+            in_own_home(comparable(user_home() + text[1:] if text[0] == "~" else text)) for text in mentions
+        ):
             return reason
     written = [word for operator, word in step.command.redirects if ">" in operator]
-    if step.name in WRITERS or step.name == "sed" and has_flag(step, "-i.*|--in-place.*"):
+    if step.name in WRITERS or (step.name == "sed" and has_flag(step, "-i.*|--in-place.*")):
         written += step.words[-1:] if step.name in ("cp", "copy") else step.words[1:]
     paths = [path for path in operand_paths(step, cwd, written) if re.search(r"vct|mcp|hooks$|\.copilot$", path)]
-    if any(own == path or ".copilot" in path and own.startswith(path + "/") for path in paths for own in own_files()):
+    if any(own == path or (".copilot" in path and own.startswith(path + "/")) for path in paths for own in own_files()):
         return reason
     return ""
 
@@ -1075,7 +1075,7 @@ def names_secret_file(command: str, folder: str) -> bool:
     for name in set(re.findall(r"[\w.*?/\\~\[\]-]+", command + " " + re.sub(r"""['"\\^`]""", "", command))):
         path, pattern = os.path.join(folder, name), posixpath.basename(name)[:40]
         is_pattern = pattern.strip("*") and any(fnmatch.fnmatch(known, pattern) for known in (".env", "id_rsa"))
-        if is_pattern or is_secret_file(name) or os.path.exists(path) and is_secret_file(os.path.realpath(path)):
+        if is_pattern or is_secret_file(name) or (os.path.exists(path) and is_secret_file(os.path.realpath(path))):
             return True
     return False
 
@@ -1115,24 +1115,14 @@ def risky_flag(step: Step, covered: int) -> str:
     for arg in args:
         long = arg.lstrip("-").partition("=")[0] if arg.startswith("--" if name != "go" else "-") else ""
         if (
-            long
-            and any(flag.startswith(long) for flag in f"{ANY_PROGRAM_FLAGS} {names}".split())
-            or name == "rg"
-            and long.startswith("no-ignore")
-            or re.match(r"-[^-]", arg)
-            and set(letters) & set(re.split(r"[^A-Za-z.\d]", arg[1:])[0])
-            or name == "find"
-            and re.fullmatch(FIND_ACTIONS, arg)
-            or name == "git"
-            and arg == step.args[0]
-            and arg.startswith("-")
-            or name == "pytest"
-            and arg.startswith("@")
-            or name == "make"
-            and "=" in arg
-            or name in ("npm", "pnpm", "yarn", "bun")
-            and arg.startswith("-")
-            and arg in own_args
+            (long and any(flag.startswith(long) for flag in f"{ANY_PROGRAM_FLAGS} {names}".split()))
+            or (name == "rg" and long.startswith("no-ignore"))
+            or (re.match(r"-[^-]", arg) and set(letters) & set(re.split(r"[^A-Za-z.\d]", arg[1:])[0]))
+            or (name == "find" and re.fullmatch(FIND_ACTIONS, arg))
+            or (name == "git" and arg == step.args[0] and arg.startswith("-"))
+            or (name == "pytest" and arg.startswith("@"))
+            or (name == "make" and "=" in arg)
+            or (name in ("npm", "pnpm", "yarn", "bun") and arg.startswith("-") and arg in own_args)
         ):
             return f"the flag {arg} can run a program, write a file or reach hidden ones"
         is_batch = step.dialect != "sh" and name not in NATIVE_PROGRAMS and name != "select-string"
@@ -1151,7 +1141,7 @@ def risky_path(step: Step, folder: str, project: Project) -> str:
         if arg.startswith("-"):  # a value may be glued to any letter of a cluster
             texts |= {arg[n:] for n in range(2, 10) if arg[1:n].isalnum()}
         if step.dialect != "sh":
-            is_switch = re.fullmatch(r"(?i)/[a-z?-]{1,2}(:.*)?", arg) and step.dialect == "cmd" or arg[:1] == "-"
+            is_switch = (re.fullmatch(r"(?i)/[a-z?-]{1,2}(:.*)?", arg) and step.dialect == "cmd") or arg[:1] == "-"
             texts = {arg.partition(":")[2], *(texts if arg[:1] == "-" else ())} if is_switch else texts
             texts = {piece.replace("\\", "/") for text in texts for piece in [text, *re.split("[,;]", text)]}
         for text in texts - {""}:
@@ -1170,8 +1160,7 @@ def changes_folder(command: str, dialect: str) -> bool:
     script = Script(command, dialect)
     return bool(script.error) or any(
         step.name in FOLDER_CHANGERS | EVALUATORS | {"source", ".", "z"}
-        or step.name in SHELLS
-        and not step.args
+        or (step.name in SHELLS and not step.args)
         or re.match(r"cd[./]|[a-z]:$|\$(?!_)|%", step.name)
         for step in script.steps
     )
@@ -1270,22 +1259,22 @@ def certain_secrets(text: str) -> list[Span]:
 
 def looks_random(value: str) -> bool:
     is_token = re.fullmatch(r"[\w+/=%!@#*^~-]{8,}", value) and not looks_like_path(value)
-    mixed = re.search("[a-z]", value) and re.search("[A-Z]", value) or len(value) >= 20 and value.count("_") < 2
+    mixed = (re.search("[a-z]", value) and re.search("[A-Z]", value)) or (len(value) >= 20 and value.count("_") < 2)
     return bool(is_token and mixed and re.search(r"\d", value))
 
 
 def is_code(value: str, after: str, name: str, lead: str, starts_line: bool) -> bool:
     """Whether an unquoted value is a piece of a program or a sentence."""
     if value.lower() in NOT_SECRETS or len(value) < 4 or re.match(r"[(\[{]|\$[({]|[A-Za-z_][\w.]*[(\[]", value):
-        return not re.fullmatch(r"[A-Za-z]\w*[(\[]\w*\d\w*", value) or after[:1] in ")]" and after != ""
+        return not re.fullmatch(r"[A-Za-z]\w*[(\[]\w*\d\w*", value) or (after[:1] in ")]" and after != "")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z_.]*[!?]?", value) or not lead:
         return False
     is_compound = re.search(r"[_.]|^[A-Za-z][a-z]+([A-Z][a-z]{2,})+$", value) or name.lower().endswith(value.lower())
-    if after[:1] in (",", ")") or after[:1] == ";" and lead != "=":
+    if after[:1] in (",", ")") or (after[:1] == ";" and lead != "="):
         return True
     if ":" in lead:
         is_type = re.fullmatch(r"([A-Z][a-z]{2,})+", value) and not name.isupper()
-        return bool(is_type or re.match(r" [a-z=|]", after) or is_compound and not starts_line)
+        return bool(is_type or re.match(r" [a-z=|]", after) or (is_compound and not starts_line))
     return lead != "=" and bool(is_compound)
 
 
@@ -1300,10 +1289,10 @@ def named_value(text: str, match: "re.Match[str]", free: bool) -> tuple[Span, bo
     """Where the value after a secret-looking name lies, and whether it is a secret."""
     name, lead, at = match["name"], match["assign"] or "", match.end()
     line = text[max(0, match.start() - 200) : match.start()].rpartition("\n")[2]
-    strength = secrecy(name) if not match["space"] or name[0] == "-" and text[at : at + 1] != "-" else 1
+    strength = secrecy(name) if not match["space"] or (name[0] == "-" and text[at : at + 1] != "-") else 1
     starts_line = bool(lead and re.fullmatch(r"([\w./-]+:)?(\d+:)?[\s\d+<>-]*(export |set )?", line))
     rest = r"[^<\n]*+" if match["tag"] else r"[^\r\n'\"]*+" if name.lower().endswith("cookie") and ":" in lead else ""
-    if match["tag"] and not line.endswith(("<", ":")) or lead.startswith("= "):
+    if (match["tag"] and not line.endswith(("<", ":"))) or lead.startswith("= "):
         return (at, at), False
     if name.lower().endswith("authorization"):
         scheme = re.compile(r"""["']?[A-Za-z][\w-]{2,20} (?=\S)""").match(text, at)
@@ -1317,7 +1306,7 @@ def named_value(text: str, match: "re.Match[str]", free: bool) -> tuple[Span, bo
     if value.lastgroup == "bare":
         tail = re.compile(r"\S*[^\s,;)}\]\"']").match(text, end) if free and starts_line else None
         word, end = (word + tail[0], tail.end()) if tail else (word, end)
-        if is_code(word, text[end : end + 2], name, lead, starts_line) or match["space"] and looks_like_path(word):
+        if is_code(word, text[end : end + 2], name, lead, starts_line) or (match["space"] and looks_like_path(word)):
             return (start, end), False
     elif value.lastgroup != "rest" and word[:1] in " ;,)+&|" and (line + lead).count(text[start - 1]) % 2:
         return (at, at), False  # that quote closes the text which holds the name
@@ -1384,8 +1373,7 @@ def runs_computed_text(command: str, script: Script) -> bool:
     return bool(re.search(r"\b(eval|exec|execSync|system|popen)\s*\(", command)) or any(
         any(word.expands and not word.value.startswith("$_") for word in step.words[:1])
         or any(word.expands for word in step.code + step.words[:1] if word.quoted or step.code)
-        or reads_script_from_stdin(step.name, step.args)
-        and not step.code
+        or (reads_script_from_stdin(step.name, step.args) and not step.code)
         for step in script.steps
     )
 
@@ -1403,7 +1391,7 @@ def mask_command(command: str, script: Script) -> str:
         is_whole = word is not None and word.origin[:1] == [start]
         if not (word and is_whole and re.match(r"([a-z\d-]+\.)+[a-z]+([:/]|$)|~?/|\.\.?/", word.value[:300])):
             hidden.update(at for at in range(start, end) if word and owners.get(at) is word)
-    if exposed or script.error or hidden and runs_computed_text(command, script):
+    if exposed or script.error or (hidden and runs_computed_text(command, script)):
         raise Fault(
             "The command holds a secret that cannot be masked without hiding what would run. "
             "Remove the literal secret, and read it from a file or an environment variable instead."
@@ -1869,7 +1857,7 @@ def patiently(attempt: Callable[[], Any], until: float, cancelled: threading.Eve
         except BotError as error:
             failures += error.code != 429
             pause = error.retry_after or 0.125 * 2**failures
-            is_hopeless = failures > (4 if error.code else 3) or error.code == 0 and time.monotonic() - started > 8
+            is_hopeless = failures > (4 if error.code else 3) or (error.code == 0 and time.monotonic() - started > 8)
             if not error.is_passing or is_hopeless or time.time() + pause > until or cancelled.wait(pause):
                 raise
 
@@ -2251,7 +2239,7 @@ def merged(rows: list[Row]) -> tuple[Text, list[Row]]:
             continue
         body = Text.load(row["body"])
         fits = units(text.text + body.text) + 2 <= MAX_MESSAGE and len(text.styles + body.styles) <= MAX_STYLES
-        if row["file_name"] or not fits or len(rows) < 8 and "{}" in (row["options"], taken[-1]["options"]):
+        if row["file_name"] or not fits or (len(rows) < 8 and "{}" in (row["options"], taken[-1]["options"])):
             break
         text.add("\n\n").extend(body)
         taken.append(row)
@@ -2388,7 +2376,7 @@ def shell_line(command: str, project: Project) -> "tuple[list[str] | str, dict[s
     names = [project.settings["shell"]] if project.settings["shell"] else []
     names = names or (["powershell"] if sys.platform == "win32" else ["bash", "sh"])
     shell = next(filter(None, (find_program(name, project) for name in names)), "")
-    if not shell or project.dialect == "cmd" and sys.platform != "win32":
+    if not shell or (project.dialect == "cmd" and sys.platform != "win32"):
         raise Fault(f"The shell {names[0]} is not on PATH. The owner can install it, or set `shell` in vct.toml.")
     if project.dialect == "powershell":
         return [shell, "-NoProfile", "-NonInteractive", "-Command", POWERSHELL_STUB], {"VCT_COMMAND": command}
@@ -2487,7 +2475,7 @@ def supervisor() -> None:
             except OSError:
                 continue
         ready = select.select([signals] if ending else [signals, 0], [], [], 0.02 if ending else 5)[0]
-        if 0 in ready or signals in ready and set(os.read(signals, 4096)) - {signal.SIGCHLD}:
+        if 0 in ready or (signals in ready and set(os.read(signals, 4096)) - {signal.SIGCHLD}):
             ending = ending or time.monotonic()
 
 
@@ -2696,7 +2684,7 @@ def settle(request: str, decision: str, who: str, answer: str = "") -> bool:
     with store.transaction():
         row = find_request(request)
         is_note = row and row["state"] == "noting" and decision != "approved"
-        if not (is_note or row and row["state"] == "open" and (not who or time.time() < row["expires"])):
+        if not (is_note or (row and row["state"] == "open" and (not who or time.time() < row["expires"]))):
             return False
         decision, who = ("denied", "phone") if is_note and decision != "cancelled" else (decision, who)
         store.update("requests", {"id": request}, state="decided", decision=decision, who=who, answer=answer)
@@ -3208,7 +3196,7 @@ def tap_card(bot: Bot, message_id: int, request: str, choice: str) -> str:
         strip_buttons(bot, message_id)  # a copy, whose delivery was never confirmed
     if not row or row["bot"] != bot.key:
         strip_buttons(bot, message_id)
-    if not row or row["bot"] != bot.key or not is_alive(row["process"]) and row["state"] != "closed":
+    if not row or row["bot"] != bot.key or (not is_alive(row["process"]) and row["state"] != "closed"):
         return "Too late: this request is no longer open."
     if choice == "stop" and row["state"] == "running":
         store.update("requests", {"id": request}, stop=1)
@@ -4274,7 +4262,7 @@ class Server:
         if has_id and method is None and ("result" in message or "error" in message):
             self.awaited.pop(request_id, bool)(message.get("result"))
             reply(None)
-        elif member(message, "jsonrpc") != "2.0" or not isinstance(method, str) or "id" in message and not has_id:
+        elif member(message, "jsonrpc") != "2.0" or not isinstance(method, str) or ("id" in message and not has_id):
             reply(error_response(request_id if has_id else None, -32600, "This is not a JSON-RPC 2.0 request."))
         elif not has_id:
             self.on_notification(method, params)
@@ -4393,7 +4381,7 @@ class Server:
             note = member(content, "note") if isinstance(member(content, "note"), str) else ""
             if form.options is None and choice in ("Approve", "Deny"):
                 form.answer("approved" if choice == "Approve" else "denied", note if choice == "Deny" else "")
-            elif form.options is not None and (note or isinstance(typed, str) and typed.strip()):
+            elif form.options is not None and (note or (isinstance(typed, str) and typed.strip())):
                 form.answer("approved", note or typed)
             else:
                 form.dismissed.set()
@@ -4641,8 +4629,8 @@ class ChatFile:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, offset - 1))
             if mark is None:
-                return size == offset or not self.is_flat and file.read(1) == b"\n"
-            return (size == offset or size > offset and not self.is_flat) and self.fingerprint(file, offset) == mark
+                return size == offset or (not self.is_flat and file.read(1) == b"\n")
+            return (size == offset or (size > offset and not self.is_flat)) and self.fingerprint(file, offset) == mark
 
     def skip_to(self, offset: int) -> None:
         """Take what lies before an offset as history. Of an event log only the start is needed."""
@@ -4691,7 +4679,7 @@ class ChatFile:
             else:
                 with contextlib.suppress(ValueError, RecursionError):
                     entries = [json.loads(text)]
-            if not size or not is_whole and not entries:
+            if not size or (not is_whole and not entries):
                 return
             self.offset += size
             yield from entries
@@ -4933,9 +4921,9 @@ class Storage:
         for child, entry in entries.items() if not is_foreign else ():
             if entry.path in self.known or entry.path in self.ignored:
                 continue
-            holds_chats = name in CHAT_FOLDERS or folder in self.roots and name not in WAY_TO_CHATS
+            holds_chats = name in CHAT_FOLDERS or (folder in self.roots and name not in WAY_TO_CHATS)
             is_chat = child.endswith((".json", ".jsonl")) and child not in ("workspace.json", "meta.json")
-            if child == "events.jsonl" or holds_chats and is_chat and f"{child}l" not in entries:
+            if child == "events.jsonl" or (holds_chats and is_chat and f"{child}l" not in entries):
                 self.files.add(entry.path)
                 self.look(entry.path, found)
             elif entry.is_dir() and (
@@ -5110,11 +5098,12 @@ class Mirror:
             return
         # What is appended is new. What is found in a file that is new or rewritten may be old, and its time tells.
         horizon = max(self.since - 5 * MINUTE * (chat.id not in self.old_chats), time.time() - DAY)
-        if is_new and not backfill or not chat.offset and not chat.seen and not backfill:
+        if (is_new and not backfill) or (not chat.offset and not chat.seen and not backfill):
             changed, size = self.history.get(path, (0, 0))
-            cursor = self.is_resumed or path in self.storage.files and self.noted
-            offset, mark = (
-                cursor and store.get(f"cursor:{self.scope}:{path}") or (size * (changed < self.since * 1e9), None)
+            cursor = self.is_resumed or (path in self.storage.files and self.noted)
+            offset, mark = (cursor and store.get(f"cursor:{self.scope}:{path}")) or (
+                size * (changed < self.since * 1e9),
+                None,
             )
             if offset and chat.is_intact(offset, mark):
                 chat.skip_to(offset)
@@ -5303,7 +5292,7 @@ class ToolUse:
             folders += [home("inbox"), copilot_home("skills"), copilot_home("instructions")]
         is_inside = any(is_within(real, os.path.realpath(folder)) for folder in folders)
         is_result = self.kind == "read" and "copilot-tool-output" in name
-        return is_result or is_inside and (self.kind == "read" or name not in ("events.jsonl", "workspace.yaml"))
+        return is_result or (is_inside and (self.kind == "read" or name not in ("events.jsonl", "workspace.yaml")))
 
     def doubt_about(self, path: str) -> tuple[str, str]:
         """A path in full, and why it needs the owner, if it does."""
@@ -5317,7 +5306,7 @@ class ToolUse:
         is_above = self.name not in ("list_dir", "ls") and any(
             own.startswith(name.rstrip("/") + "/") for own in own_homes(home()) for name in names
         )
-        if is_above or any(map(in_own_home, names)) or self.kind == "edit" and names & own_files():
+        if is_above or any(map(in_own_home, names)) or (self.kind == "edit" and names & own_files()):
             return real, OWN_FILES
         if self.is_scratch(real):
             return real, ""
@@ -5328,7 +5317,7 @@ class ToolUse:
             is_secret_file(name) for each in inner for name in (each, each.replace("*", ""), each.partition(":")[0])
         ):
             return named if "*" in named else real, "is a secret file"
-        if not self.project.holds(real) or "*" in named and ".." in named.partition("*")[2]:
+        if not self.project.holds(real) or ("*" in named and ".." in named.partition("*")[2]):
             return real, "lies outside the workspace"
         return real, "can steer the gate or run code" * (self.kind == "edit" and any(map(is_steering, inner)))
 
@@ -5469,7 +5458,7 @@ def on_prompt_typed(call: Call, payload: Json) -> None:
     store.forget(f"continued:{call.chat}")
     known = find_chat(call.project.root, call.chat)
     note_chat(call.project, call.chat, state="working", title=known.get("title") or brief(prompt, 40))
-    if was_sent and was_sent in prompt or prompt.lstrip().startswith(("<system_notification", "[Terminal ")):
+    if (was_sent and was_sent in prompt) or prompt.lstrip().startswith(("<system_notification", "[Terminal ")):
         return
     note_chat(call.project, call.chat, took_part=0, continued=0)
     if current_mode() == "away":
@@ -5617,7 +5606,7 @@ def answer_hook(workspace: str) -> None:
     except (ValueError, RecursionError):
         payload = None
     event = text_at(payload, "hook_event_name")
-    if not event or event == "PreToolUse" and not text_at(payload, "tool_name"):
+    if not event or (event == "PreToolUse" and not text_at(payload, "tool_name")):
         raise Fault("The hook's input is not a Copilot hook call of up to 64 MiB. Run `python vct.py setup` again.")
     watchdog.can_deny, watchdog.deadline = event == "PreToolUse", time.monotonic() + 45
     project = Project(workspace or text_at(payload, "cwd") or os.getcwd())
@@ -5762,7 +5751,9 @@ class Agent:
         if ending or process.code:
             failure = Text(f"The agent ended early ({ending or f'exit code {process.code}'}).\n")
             call.notice("❗", subject, failure.add(process.output.ending(is_final=True), "pre"), ring=True)
-        elif not is_mirrored and not (is_heartbeat and re.search(rf"(?m)^\W*{HEARTBEAT_OK}\W*\Z", process.output.whole())):
+        elif not is_mirrored and not (
+            is_heartbeat and re.search(rf"(?m)^\W*{HEARTBEAT_OK}\W*\Z", process.output.whole())
+        ):
             relay.pass_on(process, is_final=True)
 
 
@@ -6304,11 +6295,13 @@ def parse_arguments(arguments: list[str]) -> tuple[str, Json, list[str]]:
             return "--help", options, []
         if argument == "--":
             words += rest
-        elif not argument.startswith("--") or " " in flag or not words and argument in (*SUBCOMMANDS, "--watch"):
+        elif not argument.startswith("--") or " " in flag or (not words and argument in (*SUBCOMMANDS, "--watch")):
             words.append(argument)
         elif flag in FLAGS:
             value = value if has_value else next(rest, "")
-            if not re.fullmatch({"int": r"[0-9]{1,9}", "float": r"[0-9]{0,6}\.?[0-9]+"}.get(FLAGS[flag].__name__, "(?s).+"), value):
+            if not re.fullmatch(
+                {"int": r"[0-9]{1,9}", "float": r"[0-9]{0,6}\.?[0-9]+"}.get(FLAGS[flag].__name__, "(?s).+"), value
+            ):
                 raise Fault(f"--{flag} needs a {'value' if FLAGS[flag] is str else 'number'} after it.")
             options[flag] = [*options[flag], value] if flag == "storage" else FLAGS[flag](value)
             given.add(flag)

@@ -61,7 +61,11 @@ class Copilot(Installed):
         self.assertIn("The owner said no", self.model.saw())
 
     def test_its_own_shell_does_not_run_without_an_answer_a_network_or_sound_settings(self):
-        for settings, fault, seen in (("timeout_s = 1", None, "denied-timeout"), ("timeout_s = ?", None, "vct.toml"), ("", "drop", "")):
+        for settings, fault, seen in (
+            ("timeout_s = 1", None, "denied-timeout"),
+            ("timeout_s = ?", None, "vct.toml"),
+            ("", "drop", ""),
+        ):
             self.settings(settings)
             self.phone.always["*"] = fault
             self.finish(self.copilot(bash("touch ran"), "Done."))
@@ -81,7 +85,9 @@ class Copilot(Installed):
         self.watch()
         view = "^view$", {"path": str(suite.put(self.project / "notes.md", "text"))}
         self.finish(self.copilot(view, "All **done** ✓"))
-        self.assertEqual((self.phone.message("All done ✓")["silent"], self.phone.message("Do the")["silent"]), (False, True))
+        self.assertEqual(
+            (self.phone.message("All done ✓")["silent"], self.phone.message("Do the")["silent"]), (False, True)
+        )
         self.assertRegex(self.phone.all_text(), r"(?s)^💬 my proj.*👤 Do the task.*view .*notes.md.*All done ✓$")
 
     def follow_up(self):
