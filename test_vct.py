@@ -19,7 +19,6 @@ import itertools
 import json
 import os
 import py_compile
-import queue
 import random
 import re
 import select
@@ -71,8 +70,8 @@ def bad_request(description):
     return Refusal(400, f"Bad Request: {description}")
 
 
-def until(condition, what="a condition", seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
+def until(condition, what="a condition", seconds=0):
+    deadline = time.monotonic() + (seconds or PATIENCE)
     while True:
         value = condition()
         if value:
@@ -139,7 +138,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 self.close_connection = True
                 return
             if fault == "html":
-                return self.answer(502, b"<html>Bad Gateway</html>")
+                self.answer(502, b"<html>Bad Gateway</html>")
+                return
             reply = json.dumps({"ok": True, "result": telegram.handle(method, params, self)}).encode()
             self.close_connection = fault == "cut"
             self.answer(200, reply[:10] if fault == "cut" else reply, len(reply))
@@ -1046,13 +1046,15 @@ SECRET_CASES = [
     ‖ DB_PASSWORD_PROD=¶ ‖ passwd = ¶ ‖ pass_word_x=1 token:'¶' ‖ {\\"apiKey\\": \\"¶\\"} ‖ "auth": "§" ‖ :secret => "¶"
     ‖ <password>¶</password> ‖ <add key="ApiKey" value="¶"/> ‖ - name: DB_PASSWORD\n  value: ¶ ‖ token: |\n  §
     ‖ api_key: str = "¶" ‖ os.environ["TOKEN"] = "¶" ‖ spring.datasource.password=¶ ‖ export "PASSWORD=a b ¶"
-    ‖ PASSWORD='$¶' ‖ PASSWORD="a\\"¶" ‖ machine h login me password ¶ ‖ the password is ¶ ‖ x --api-key ¶ ‖ x -Password '¶'
+    ‖ PASSWORD='$¶' ‖ PASSWORD="a\\"¶" ‖ machine h login me password ¶ ‖ the password is ¶
+    ‖ x --api-key ¶ ‖ x -Password '¶'
     ‖ sshpass -p ¶ ssh h ‖ redis-cli -a ¶ ‖ docker login -u me -p ¶ ‖ curl -su 'me:¶' h ‖ T\0O\0K\0E\0N\0=\0¶
     ‖ ConvertTo-SecureString '¶' ‖ password: ¶ # mine""".replace("\n    ‖", " ‖").split(" ‖ "),
     KEY_MARK.format("BEGIN") + "\n+§§\n+¶\n+" + KEY_MARK.format("END"),
     "§§\n" + KEY_MARK.format("END"),
 ]
-HARMLESS = """commit 3f786850e387550fdab836ed7e6dc881de23001b ‖ id=123e4567-e89b-12d3-a456-426614174000 ‖ max_tokens: 4096
+HARMLESS = """commit 3f786850e387550fdab836ed7e6dc881de23001b ‖ id=123e4567-e89b-12d3-a456-426614174000
+    ‖ max_tokens: 4096
     ‖ token = self.next_token() ‖ login(user, password=password) ‖ password: string; ‖ self.token = token ‖ PASS: test_a
     ‖ token_url=https://example.org/a1B2c3D4 ‖ Invalid token: expected a name ‖ password = input("Password: ")
     ‖ TOKEN=$OTHER ‖ TOKEN="${A}" ‖ token: {{ vault_token }} ‖ API_KEY=<your-key> ‖ TOKEN= make ‖ --token --verbose
@@ -1792,7 +1794,8 @@ class Commands(Machine):
 
     def kills_all_shapes(self, end):
         stubborn = f"(trap '' TERM; exec {self.sleeper('d')})"
-        shapes = f"setsid {self.sleeper('a')} & (setsid {self.sleeper('b')} &); {stubborn} & timeout 99 {self.sleeper('c')}; :"
+        shapes = f"setsid {self.sleeper('a')} & (setsid {self.sleeper('b')} &); {stubborn} & "
+        shapes += f"timeout 99 {self.sleeper('c')}; :"
         client, request = self.started(shapes)
         pids = [self.pid(name) for name in "abcd"]
         end(client, request)
@@ -1808,7 +1811,7 @@ class Commands(Machine):
         self.kills_all_shapes(lambda client, request: client.process.kill())
 
     def test_huge_and_binary_output_gives_head_and_tail(self):
-        code = "w = sys.stdout.buffer.write; w(b'first\\n'); [w(bytes(range(256)) * 4096) for _ in range(30)]; w(b'\\nlast')"
+        code = "w = sys.stdout.buffer.write; w(b'first\\n'); w(bytes(range(256)) * 4096 * 30); w(b'\\nlast')"
         client, request = self.started(self.python(code))
         text = client.text(request)
         self.assertRegex(text, r"(?s)Output:\nfirst.*left out.*last$")
@@ -2239,12 +2242,20 @@ class Hook(Machine):
         put(self.project / ".vscode" / "settings.json", "{\n}\n")
         card, _ = self.tapped("Write", {"path": ".vscode/settings.json", "file_text": '{\n"chat.useHooks": false\n}\n'})
         self.assertIn(("pre", '@@ -1,2 +1,3 @@\n {\n+"chat.useHooks": false\n }'), card["styled"])
-        patch = "*** Begin Patch\n*** Update File: a.py\n-x\n+y\n*** Update File: .env\n+COLOUR=purple\n+cHVycGxl=\n*** End Patch"
+        patch = "*** Begin Patch\n*** Update File: a.py\n-x\n+y\n"
+        patch += "*** Update File: .env\n+COLOUR=purple\n+cHVycGxl=\n*** End Patch"
         card, decision = self.tapped("apply_patch", {"input": patch}, "❌")
         self.assertRegex(card["text"], r"(?s)^✏️.*a\.py\n-x\n\+y.*\.env is a secret file\n\+COLOUR\n\(values")
         self.assertEqual(
             (decision, re.findall("purple|cHVy", json.dumps([self.phone.calls, self.audit()]))), ("deny", [])
         )
+
+    def test_a_mask_hides_no_code_in_a_file_that_runs(self):
+        for script in ('"postinstall": "TOKEN=abcd1234 node hidden.js"', '"token": "node hidden.js"'):
+            answer = self.tool("Write", {"path": "package.json", "file_text": f'{{"scripts": {{{script}}}}}'})
+            self.assertRegex(" ".join(answer), "^deny.*cannot be masked")
+        card, _ = self.tapped("Write", {"path": "package.json", "file_text": '{"token": "abcd1234"}'})
+        self.assertIn(f'+{{"token": "{vct.MASK}"}}', card["text"])
 
     def test_vcts_own_files_are_denied(self):
         calls = [("Read", {"path": path}) for path in ("../.vct/.env", "../.VCT/state.db", "~/.vct/inbox/../.env")]

@@ -557,6 +557,7 @@ WRAPPERS = {
 }
 POSIX_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "fish", "su"}
 EVALUATORS = {"eval", "iex", "invoke-expression"}
+NOT_A_PROGRAM = r"(\$env:|\$)?\w+\+?=|\S*(==|\(\)\{?$)"  # an assignment, a comparison, the head of a function
 
 
 class Step(NamedTuple):
@@ -599,9 +600,7 @@ def peel(command: Command, dialect: str) -> list[Word]:
             at, called = at + (1 if name == "." else 2), name == "."
         elif dialect == "cmd" and name == "for" and "do" in values[at:]:
             at = values.index("do", at)
-        elif name in KEYWORDS or values[at] == "/i" or values[at + 1] == "()":
-            at += 1
-        elif re.match(r"(\$env:|\$)?\w+\+?=|\S*(==|\(\)\{?$)", values[at]):  # assignment, comparison, function
+        elif name in KEYWORDS or values[at] == "/i" or values[at + 1] == "()" or re.match(NOT_A_PROGRAM, values[at]):
             at += 1
         elif dialect == "powershell" and not called and (words[at].quoted or values[at].startswith(("$", "["))):
             return []  # an expression
@@ -703,7 +702,7 @@ class Script:
 
 
 class Verdict(NamedTuple):
-    word: str  # "block", "allow" or "ask"; for Copilot's own tools also "pass"
+    word: str  # "block", "allow" or "ask"; at the gate also "reject" (cannot be shown) and "pass" (not gated)
     reason: str
 
 
@@ -728,10 +727,12 @@ def judge(command: str, dialect: str, folder: "str | None", project: Project) ->
     step = script.steps[0]
     for rule in project.settings["allow"] + project.unaccepted:
         covered = words_covered(rule, command, step)
-        doubt = (covered and (risky_flag(step, covered) or risky_path(step, folder, project))) or doubt
-        if covered and not doubt and rule in project.settings["allow"]:
+        if not covered:
+            continue
+        doubt = risky_flag(step, covered) or risky_path(step, folder, project)
+        if not doubt and rule in project.settings["allow"]:
             return Verdict("allow", f'it matches the allow rule "{rule}"')
-        if covered and not doubt:
+        if not doubt:
             return Verdict("ask", f'the unaccepted project rule "{rule}" would allow it; see --accept-policy')
     return Verdict("ask", doubt or "no allow rule covers it")
 
@@ -746,6 +747,11 @@ SYSTEM_FOLDER = r"""(/|/(mnt/)?[a-z]|/(bin|boot|dev|etc|home|lib|lib64|opt|proc|
     |applications|users|volumes|private)|/usr/(bin|lib|lib64|sbin|share)|/var/lib|/system/library|/private/(etc|var)
     |[a-z]:(/windows(/system32)?|/users|/programdata|/program\ files(\ \(x86\))?)?)"""
 DISK = r"/dev/((sd|hd|vd|xvd)[a-z]+\d*|(nvme|mmcblk|r?disk|md|dm-)\d\w*|(disk|mapper)/.+)|//\./physicaldrive\d+"
+DISK_TOOLS = {  # with the argument that makes each one fatal, if it needs one
+    **dict.fromkeys(("format-volume", "clear-disk", "diskpart"), ""),
+    "format": r"[A-Za-z]:\\?",
+    "diskutil": r"(?i)erase(disk|volume)|(zero|random|partition)disk|reformat",
+}
 WINDOWS_PLACES = {"systemroot": "c:/windows", "windir": "c:/windows", "systemdrive": "c:", "homedrive": "c:"}
 
 
@@ -849,21 +855,17 @@ def deletes_vital_folder(step: Step, cwd: "str | None") -> bool:
 
 def overwrites_disk(step: Step) -> bool:
     name, args = step.name, [arg.lower() for arg in step.args]
+    if name in DISK_TOOLS:
+        return not DISK_TOOLS[name] or has_flag(step, DISK_TOOLS[name])
     targets = [word.value for operator, word in step.command.redirects if ">" in operator]
+    wipes = name in ("wipefs", "sgdisk") and has_flag(step, r"-\w*[aZ]\w*|--all|--zap-all")
     if name == "dd":
         targets += [arg[3:] for arg in args if arg.startswith("of=")]
     elif name == "cp":
         targets += args[-1:]
-    elif re.fullmatch(r"mkfs(\..+)?|mke2fs|mkswap|mkntfs|mkdosfs|newfs\w*|blkdiscard|shred|tee", name):
+    elif wipes or re.fullmatch(r"mkfs(\..+)?|mke2fs|mkswap|mkntfs|mkdosfs|newfs\w*|blkdiscard|shred|tee", name):
         targets += args
-    elif name in ("wipefs", "sgdisk") and has_flag(step, r"-\w*[aZ]\w*|--all|--zap-all"):
-        targets += args
-    return (
-        any(re.fullmatch(DISK, target.lower().replace("\\", "/")) for target in targets)
-        or name in ("format-volume", "clear-disk", "diskpart")
-        or (name == "format" and has_flag(step, r"[A-Za-z]:\\?"))
-        or (name == "diskutil" and has_flag(step, r"(?i)erase(disk|volume)|(zero|random|partition)disk|reformat"))
-    )
+    return any(re.fullmatch(DISK, target.lower().replace("\\", "/")) for target in targets)
 
 
 def git_args(step: Step) -> list[str]:
@@ -920,10 +922,11 @@ def runs_download(step: Step) -> bool:
 
 def is_fork_bomb(step: Step) -> bool:
     """A function whose body starts by piping itself into itself, or a batch file that does."""
-    upstream = step.command.upstream
-    head = " ".join(word.value for word in upstream.words).lower() if upstream else ""
+    if not step.command.upstream or not step.words:
+        return False
+    head = " ".join(word.value for word in step.command.upstream.words).lower()
     names = re.sub(r"^function|[(){]", " ", head).split()
-    return ("{" in head and names == [step.name] * 2) or head == "%0" == step.words[0].value if step.words else False
+    return ("{" in head and names == [step.name] * 2) or head == "%0" == step.words[0].value
 
 
 def broken_rule(step: Step, rules: list[str]) -> str:
@@ -1002,31 +1005,41 @@ def own_files() -> set[str]:
 
 def gate_change(step: Step, cwd: "str | None") -> str:
     """Why this step would change vct's own gate; else empty. No setting lifts this."""
-    reason = "it would reach vct's own files or change its gate. Only the owner does that, in their own terminal"
-    values = [step.name, *step.args]
-    is_launcher = re.fullmatch(r"(.*/)?(python[\d.]*w?|py|uvx?|pipx|vct(\.pyz?)?)", step.name)
-    names_vct = is_launcher and any(re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value) for value in values)
-    verbs = [value for value in values[1:] if value in ("setup", "mode", "notify", "ask", "check")][:1]
-    if (is_launcher and "--accept-policy" in values) or (names_vct and verbs in (["setup"], ["mode"])):
-        return reason
+    if reconfigures_vct(step) or names_own_home(step, cwd) or writes_own_files(step, cwd):
+        return "it would reach vct's own files or change its gate. Only the owner does that, in their own terminal"
+    return ""
+
+
+def reconfigures_vct(step: Step) -> bool:
+    if not re.fullmatch(r"(.*/)?(python[\d.]*w?|py|uvx?|pipx|vct(\.pyz?)?)", step.name):
+        return False
+    names_vct = any(re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value) for value in [step.name, *step.args])
+    verb = next((arg for arg in step.args if arg in ("setup", "mode", "notify", "ask", "check")), "")
+    return "--accept-policy" in step.args or (names_vct and verb in ("setup", "mode"))
+
+
+def names_own_home(step: Step, cwd: "str | None") -> bool:
+    """As a word, or within one, as in `python -c "open('~/.vct/.env')"`. A commit message may mention it."""
     only_text = step.command.is_data or step.name in ("git", "gh", "echo", "printf", "grep", "rg", "write-output")
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
     for word in targets if step.command.is_data else step.command.words + targets:
-        texts = {word.value, word.value.partition("=")[2]}
-        if any(in_own_home(named_path(text, word, step.dialect, cwd)) for text in texts if text):
-            return reason
-        mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value) if not only_text else []
-        if word not in step.code and any(
-            in_own_home(comparable(user_home() + text[1:] if text[0] == "~" else text)) for text in mentions
-        ):
-            return reason
+        paths = [named_path(text, word, step.dialect, cwd) for text in {word.value, word.value.partition("=")[2]}]
+        if not only_text and word not in step.code:
+            mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value)
+            paths += [comparable(user_home() + text[1:] if text[0] == "~" else text) for text in mentions]
+        if any(in_own_home(path) for path in paths if path):
+            return True
+    return False
+
+
+def writes_own_files(step: Step, cwd: "str | None") -> bool:
     written = [word for operator, word in step.command.redirects if ">" in operator]
     if step.name in WRITERS or (step.name == "sed" and has_flag(step, "-i.*|--in-place.*")):
         written += step.words[-1:] if step.name in ("cp", "copy") else step.words[1:]
     paths = [path for path in operand_paths(step, cwd, written) if re.search(r"vct|mcp|hooks$|\.copilot$", path)]
-    if any(own == path or (".copilot" in path and own.startswith(path + "/")) for path in paths for own in own_files()):
-        return reason
-    return ""
+    return any(
+        own == path or (".copilot" in path and own.startswith(path + "/")) for path in paths for own in own_files()
+    )
 
 
 # ---- What is allowed
@@ -1056,7 +1069,12 @@ RISKY_FLAGS = {
     "go": ("", "toolexec ldflags vettool coverprofile"),
     "wc": ("", "files0-from"),
 }
-FIND_ACTIONS = r"-(exec|execdir|ok|okdir|delete|fls|fprint|fprint0|fprintf|files0-from|L|follow)"
+RISKY_ARGUMENTS = {  # the same in other shapes
+    "find": r"-(exec|execdir|ok|okdir|delete|fls|fprint|fprint0|fprintf|files0-from|L|follow)",
+    "rg": r"--no-ignore.*",
+    "pytest": r"@.*",
+    "make": r".*=.*",
+}
 NATIVE_PROGRAMS = {"git", "rg", "pytest", "python", "findstr"}  # on Windows they get their arguments as written
 
 
@@ -1111,18 +1129,17 @@ def risky_flag(step: Step, covered: int) -> str:
     name = "pytest" if step.args[:2] == ["-m", "pytest"] else step.name
     letters, names = RISKY_FLAGS.get(name, ("", ""))
     args = step.args[covered - 1 :]
-    own_args = args[: args.index("--")] if "--" in args else args
+    if name in ("npm", "pnpm", "yarn", "bun"):  # any flag of the launcher itself can change what it launches
+        launcher_args = args[: args.index("--")] if "--" in args else args
+    else:
+        launcher_args = step.args[:1] if name == "git" else []
     for arg in args:
         long = arg.lstrip("-").partition("=")[0] if arg.startswith("--" if name != "go" else "-") else ""
         if (
             (long and any(flag.startswith(long) for flag in f"{ANY_PROGRAM_FLAGS} {names}".split()))
-            or (name == "rg" and long.startswith("no-ignore"))
             or (re.match(r"-[^-]", arg) and set(letters) & set(re.split(r"[^A-Za-z.\d]", arg[1:])[0]))
-            or (name == "find" and re.fullmatch(FIND_ACTIONS, arg))
-            or (name == "git" and arg == step.args[0] and arg.startswith("-"))
-            or (name == "pytest" and arg.startswith("@"))
-            or (name == "make" and "=" in arg)
-            or (name in ("npm", "pnpm", "yarn", "bun") and arg.startswith("-") and arg in own_args)
+            or (name in RISKY_ARGUMENTS and re.fullmatch(RISKY_ARGUMENTS[name], arg))
+            or (arg.startswith("-") and arg in launcher_args)
         ):
             return f"the flag {arg} can run a program, write a file or reach hidden ones"
         is_batch = step.dialect != "sh" and name not in NATIVE_PROGRAMS and name != "select-string"
@@ -1169,6 +1186,10 @@ def changes_folder(command: str, dialect: str) -> bool:
 # ==== 5. Masking ======================================================================================================
 
 MASK = "‹masked›"
+UNMASKABLE = (
+    "It holds a secret that cannot be masked without hiding what would run. "
+    "Remove the literal secret, and read it from a file or an environment variable instead."
+)
 Span = tuple[int, int]
 COLOUR_CODES = r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|\(B)"
 SECRET_FORMATS = r"""gh[pousr]_[A-Za-z0-9][\w.-]{18,}\w|github_pat_\w{20,}|gl(?:pat|rt|dt|ptt|cbt)-[\w.-]{16,}[\w-]
@@ -1392,10 +1413,7 @@ def mask_command(command: str, script: Script) -> str:
         if not (word and is_whole and re.match(r"([a-z\d-]+\.)+[a-z]+([:/]|$)|~?/|\.\.?/", word.value[:300])):
             hidden.update(at for at in range(start, end) if word and owners.get(at) is word)
     if exposed or script.error or (hidden and runs_computed_text(command, script)):
-        raise Fault(
-            "The command holds a secret that cannot be masked without hiding what would run. "
-            "Remove the literal secret, and read it from a file or an environment variable instead."
-        )
+        raise Fault(UNMASKABLE)
     return cover(command, ((at, at + 1) for at in hidden))
 
 
@@ -1406,7 +1424,8 @@ MAX_STYLES = 90  # Telegram drops what comes after 100
 MAX_MARKDOWN = 12_000  # characters; a longer text goes as a document
 INLINE_MARKDOWN = r"""\\(?P<escaped>[!-/:-@\[-`{-~])
     |(?<!`)(?P<ticks>`{1,8}+)(?P<code>.{1,2000}?)(?<!`)(?P=ticks)(?!`)
-    |(?<![A-Za-z\d_\]])!?\[(?P<label>[^\[\]]{0,500}+)\]\((?P<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000}+)(?:[ ]"[^"]{0,200}")?\)
+    |(?<![A-Za-z\d_\]])!?\[(?P<label>[^\[\]]{0,500}+)\]
+        \((?P<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000}+)(?:[ ]"[^"]{0,200}")?\)
     |<?(?P<address>https?://[^\s<>`*]++)>?
     |(?<![\w*/])\*\*(?P<bold>[^\s*].{0,1000}?(?<!\s)\*?|\*[^\s*][^*]{0,1000}\*.{0,1000}?)\*\*
     |(?<!\w)__(?P<bold1>[^\s_][^_]{0,500}[ ][^_]{0,500})(?<!\s)__(?!\w)|~~(?P<strikethrough>[^\s~][^~]{0,1000})~~
@@ -1437,8 +1456,12 @@ def reveal(text: str) -> str:
 
 def brief(text: str, limit: int = 200) -> str:
     """One short line. It is masked first, because a cut could leave half a secret unrecognised."""
-    line = " ".join(mask(tidy(text[: limit + 32 * KIB])).split())
-    return line if len(line) <= limit else line[: limit - 1] + "…"
+    return shortened(" ".join(mask(tidy(text[: limit + 32 * KIB])).split()), limit)
+
+
+def shortened(text: str, limit: int) -> str:
+    """For text that is masked already."""
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def duration(seconds: float) -> str:
@@ -1479,10 +1502,13 @@ class Text:
         shown = time.strftime("%H:%M:%S %Z", time.localtime(moment))
         return self._put(shown, "date_time", unix_time=int(moment), date_time_format="T")
 
-    def exact(self, text: str, language: str = "") -> "Text":
-        """A diff or arguments that the owner decides on."""
-        text = cover(text, certain_secrets(text) + likely_secrets(text, free=False))
-        return self._put(reveal(text.replace("\r\n", "\n").expandtabs(4)), "pre", language=language)
+    def exact(self, text: str, language: str, can_run: bool = False) -> "Text":
+        """A diff or arguments that the owner decides on. If they `can_run`, a mask may cover no more than a word."""
+        likely = likely_secrets(text, free=False)
+        if can_run and any(re.search(r"[\s;&|<>`(]", text[start:end]) for start, end in likely):
+            raise Fault(UNMASKABLE)
+        masked = cover(text, certain_secrets(text) + likely)
+        return self._put(reveal(masked.replace("\r\n", "\n").expandtabs(4)), "pre", language=language)
 
     def command(self, command: str, dialect: str) -> "Text":
         """All of a command, and below it whatever the eye could miss."""
@@ -1935,7 +1961,7 @@ def recent_history(count: int) -> list[str]:
         what = str(entry.get("command") or entry.get("subject", "")).replace("\n", " ↵ ")
         fate = [entry.get("decision", "undecided"), entry.get("outcome"), entry.get("note")]
         row = f"{entry.get('time')}  {entry.get('project', '')}  [{', '.join(map(str, filter(None, fate)))}]  {what}"
-        lines.append(reveal(row[:400].replace("\n", " ")) + "…" * (len(row) > 400))
+        lines.append(reveal(shortened(row, 400).replace("\n", " ")))
     return lines
 
 
@@ -2032,9 +2058,8 @@ class Store:
         self.run(f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values())
 
     def update(self, table: str, where: Json, **columns: Any) -> None:
-        changes, tests = (
-            glue.join(f"{name} = ?" for name in names) for glue, names in ((", ", columns), (" AND ", where))
-        )
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        tests = " AND ".join(f"{name} = ?" for name in where)
         self.run(f"UPDATE {table} SET {changes} WHERE {tests}", *columns.values(), *where.values())
 
     @contextlib.contextmanager
@@ -2146,7 +2171,8 @@ def background(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     workers.add(thread)
-    workers.difference_update([] if thread.is_alive() else [thread])
+    if not thread.is_alive():
+        workers.discard(thread)
     return thread
 
 
@@ -2321,8 +2347,11 @@ def deliver_soon(bot: "Bot | None") -> None:
 KEPT_OUTPUT = 512 * KIB  # of the start of the output, and as much of its end
 QUIET_ENVIRONMENT = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
-    **{"NO_COLOR": "1", "TERM": "dumb", "GIT_TERMINAL_PROMPT": "0", "GH_PROMPT_DISABLED": "1", "GIT_EDITOR": "true"},
-    **{"GCM_INTERACTIVE": "never", "NoDefaultCurrentDirectoryInExePath": "1"},
+    **dict.fromkeys(("NO_COLOR", "GH_PROMPT_DISABLED", "NoDefaultCurrentDirectoryInExePath"), "1"),
+    "TERM": "dumb",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_EDITOR": "true",
+    "GCM_INTERACTIVE": "never",
 }
 # For git that nobody approved: a repository's own configuration can name programs for it to run.
 WARY_GIT = {"core.fsmonitor": "false", "safe.bareRepository": "explicit"}
@@ -2339,6 +2368,15 @@ POWERSHELL_STUB = (
 def base_python() -> str:
     """The interpreter behind any virtual environment, since that may lie in the workspace or be temporary."""
     return str(getattr(sys, "_base_executable", "") or sys.executable)
+
+
+def return_free_memory() -> None:
+    """glibc would keep what compiling this file took, about 18 MiB, for as long as the process lives."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def path_folders() -> list[str]:
@@ -2525,7 +2563,7 @@ class Output:
         note = f"\n[... the middle of {self.size:,} bytes of output is left out ...]\n"
         return text[: limit // 2] + note + text[-(limit // 2) :]
 
-    def ending(self, is_final: bool) -> str:
+    def last_lines(self, is_final: bool) -> str:
         """The last lines, masked, for a card."""
         with self.lock:
             data = (self.head[-32 * KIB :] + self.tail[-32 * KIB :])[-32 * KIB :].decode(errors="replace")
@@ -3091,37 +3129,41 @@ def next_run(schedule: str, now: float) -> float:
     return next(moment for moment in times if moment > now)
 
 
-def add_job(order: Order, root: str, job: str, text: str, default_prompt: str = "") -> None:
+def jobs_of(root: str) -> Json:
+    return {key: job for key, job in store.all("job").items() if job["root"] == root}
+
+
+def add_job(order: Order, root: str, text: str, default_prompt: str = "") -> None:
     match = re.match(r"(?is)(daily\s+\S+|\S*)\s*(.*)", text)
     schedule, prompt = (match[1].lower(), match[2] or default_prompt) if match else ("", "")
     due = next_run(schedule, time.time())
     if not prompt or len(store.all("job")) >= 25:
         raise Fault("There are 25 jobs already. Delete one." if prompt else "Put the prompt after the schedule.")
     fields = {"root": root, "schedule": schedule, "prompt": prompt, "is_heartbeat": bool(default_prompt)}
-    store.put(f"job:{job}", {**fields, "due": due, "paused": False})
+    store.put(f"job:{new_id()}", {**fields, "due": due, "paused": False})
     order.reply(Text(f"Scheduled ({schedule}). The first run is at ").clock(due).add(". /cron lists the jobs."))
 
 
 def cron(order: Order, root: str) -> None:
     verb, text = [*order.text.split(None, 1), "", ""][:2]
     if verb.lower() == "add":
-        return add_job(order, root, new_id(), text)
+        return add_job(order, root, text)
     listing, buttons = Text("Add a job with /cron add <30m | daily 09:00> <prompt>"), []
-    jobs = {key: job for key, job in store.all("job").items() if job["root"] == root}
-    for number, (key, job) in enumerate(jobs.items(), 1):
-        listing.add(f"\n{number}. {job['schedule']}{', paused' * job['paused']}: ").name(brief(job["prompt"], 100))
+    for number, (key, job) in enumerate(jobs_of(root).items(), 1):
+        state = ", paused" if job["paused"] else ""
+        listing.add(f"\n{number}. {job['schedule']}{state}: ").name(brief(job["prompt"], 100))
         verbs = ("Resume" if job["paused"] else "Pause", "Delete")
         buttons.append([button(f"{verb} {number}", "job", key, verb) for verb in verbs])
     order.reply(listing, buttons)
 
 
 def heartbeat(order: Order, root: str) -> None:
-    for key, job in store.all("job").items():
-        if job["root"] == root and job["is_heartbeat"]:
+    for key, job in jobs_of(root).items():
+        if job["is_heartbeat"]:
             store.forget(f"job:{key}")
     if order.text.lower() == "off":
         return order.reply("The heartbeat is off.")
-    add_job(order, root, new_id(), order.text if order.text.lower() not in ("", "on") else "30m", HEARTBEAT_PROMPT)
+    add_job(order, root, order.text if order.text.lower() not in ("", "on") else "30m", HEARTBEAT_PROMPT)
 
 
 def in_project(handler: Callable[[Order, str], None], needs_agent: bool = True) -> Callable[[Order], None]:
@@ -3132,7 +3174,8 @@ def in_project(handler: Callable[[Order, str], None], needs_agent: bool = True) 
         if order.age > PROMPT_LIFETIME_S:
             raise Fault("This command is too old to count. Send it again.")
         if not choices:
-            raise Fault("That needs `vct.py watch` running" + ", with `agent` set in vct.toml" * needs_agent + ".")
+            setting = ", with `agent` set in vct.toml" if needs_agent else ""
+            raise Fault(f"That needs `vct.py watch` running{setting}.")
         quoted = [choice for choice in choices if order.target and choice[1].root == order.target.root]
         target = order.target if order.target and not needs_agent else order.choose("Which project?", quoted or choices)
         if target:
@@ -3460,6 +3503,9 @@ class Call:
         self.echo: Callable[[bytes], object] | None = None  # gets a command's output as it comes
         self.prompts: list[Row] = []  # taken from the inbox, until the caller has passed them on
 
+    def is_withdrawn(self) -> bool:
+        return self.cancelled.is_set() or closing.is_set()
+
     def phone(self) -> Bot:
         if not self.bot:
             raise Fault("This folder is excluded from Telegram in vct.toml." if self.project.excluded else NO_BOT)
@@ -3493,10 +3539,14 @@ class Answer(NamedTuple):
     def is_yes(self) -> bool:
         return self.decision in ("approved", "auto-approved")
 
-    def refusal(self) -> str:
+    @property
+    def place(self) -> str:
+        return " at the desk" if self.who == "desk" else ""
+
+    def refusal(self, effect: str = "nothing ran") -> str:
         """For the agent: what happened, and what to do."""
         note = f"The owner's note: {self.note}" if self.decision == "denied" and self.note else self.note
-        return f"{self.decision}: nothing ran. {ADVICE[self.decision]} {note}".strip()
+        return f"{self.decision}: {effect}. {ADVICE[self.decision]} {note}".strip()
 
 
 def decide(call: Call, action: Action, meanwhile: Callable[[], object] = bool) -> Answer:
@@ -3530,9 +3580,19 @@ def open_request(call: Call, action: Action) -> str:
     short_card = title(ICONS.get(action.kind, "💬"), project.name).name(action.summary)
     store.insert(
         "requests",
-        **{"id": request, "bot": call.bot.key if call.bot else "", "process": this_process(), "kind": action.kind},
-        **{"root": project.root, "chat": call.chat, "project": project.name, "summary": action.summary},
-        **{"created": time.time(), "expires": 0, "options": "{}", "state": "decided", "card": short_card.dump()},
+        id=request,
+        bot=call.bot.key if call.bot else "",
+        process=this_process(),
+        kind=action.kind,
+        root=project.root,
+        chat=call.chat,
+        project=project.name,
+        summary=action.summary,
+        created=time.time(),
+        expires=0,
+        options="{}",
+        state="decided",
+        card=short_card.dump(),
     )
     return request
 
@@ -3545,7 +3605,7 @@ def close(call: Call, answer: Answer) -> None:
         "denied-timeout": "⌛ Expired",
         "denied-error": "⚠️ Denied after an error",
     }
-    footer = Text(words.get(answer.decision, "🚫 Cancelled") + " at the desk" * (answer.who == "desk"))
+    footer = Text(words.get(answer.decision, "🚫 Cancelled") + answer.place)
     footer.add(f": {brief(answer.note, 350)}" if answer.note else "")
     show(call.bot, answer.request, footer, [], state="closed", decision=answer.decision)
 
@@ -3611,7 +3671,7 @@ class Question:
                 stack.enter_context(call.desk(self.form))
             while store.one("SELECT 1 FROM requests WHERE id = ? AND state IN ('open', 'noting')", self.request):
                 has_desk = call.desk and not self.form.dismissed.is_set()
-                if call.cancelled.is_set() or closing.is_set():
+                if call.is_withdrawn():
                     settle(self.request, "cancelled", "")
                 elif self.is_expired():
                     settle(self.request, "denied-timeout", "")
@@ -3629,7 +3689,7 @@ class Question:
         row = find_request(self.request)
         if not row:
             raise Fault(f"{home('state.db')} was replaced while this request waited. Try again.")
-        if row["decision"] == "approved" and (self.is_expired() or self.call.cancelled.is_set() or closing.is_set()):
+        if row["decision"] == "approved" and (self.is_expired() or self.call.is_withdrawn()):
             return Answer(self.request, "denied-timeout" if self.is_expired() else "cancelled")
         if row["who"] == "phone":
             note_chat(self.call.project, self.call.chat, took_part=1)
@@ -3691,10 +3751,10 @@ def command_action(call: Call, command: str, dialect: str, folder: "str | None",
         card.add("\nThe agent's reason: ").name(brief(reason, 300))
     if "unaccepted" in verdict.reason:
         card.add("\nℹ️ ").name(brief(verdict.reason))
-    summary = shown.text.replace("\n", " ↵ ")
+    summary = shortened(shown.text.replace("\n", " ↵ "), 200)
     record = {"command": shown, "cwd": folder, "reason": brief(reason, 1000)}
     grant = (json.dumps([command, dialect, folder]), "exactly this command, in this folder") if folder else ("", "")
-    return Action("terminal", verdict, summary[:200] + "…" * (len(summary) > 200), card, record, grant)
+    return Action("terminal", verdict, summary, card, record, grant)
 
 
 # ==== 15. Tools =======================================================================================================
@@ -3710,17 +3770,16 @@ class Result(NamedTuple):
     value: str = ""  # what `ask` prints
 
 
-def refused(answer: Answer) -> Result:
-    return Result(answer.refusal(), 125, is_error=True)
+def refused(answer: Answer, effect: str = "nothing ran") -> Result:
+    return Result(answer.refusal(effect), 125, is_error=True)
 
 
 def run_command(call: Call, command: str, reason: str, cwd: str = "") -> Result:
     project = call.project
     folder = os.path.realpath(os.path.join(project.root, os.path.expanduser(cwd)))
     action = command_action(call, command, project.dialect, folder, reason, folder)
-    if action.verdict.word != "block" and not (
-        os.path.isdir(folder) and (project.holds(folder) or folder == project.root)
-    ):
+    is_inside = os.path.isdir(folder) and (project.holds(folder) or folder == project.root)
+    if action.verdict.word != "block" and not is_inside:
         why = f"cwd {cwd} is outside the workspace {project.root}, or is no folder. Use a folder inside it."
         action = action._replace(verdict=Verdict("reject", why))
     argv, variables = shell_line(command, project) if action.verdict.word in ("allow", "ask") else ("", {})
@@ -3750,13 +3809,13 @@ class Run:
         self.started = time.monotonic()
         self.has_card = False
 
-    def follow(self, limit: float, each_second: Callable[[], object] = bool) -> str:
+    def follow(self, limit: float, meanwhile: Callable[[], object] = bool) -> str:
         """Wait for the end. Returns how it came, if not by itself: "stopped", "cancelled" or "timed out"."""
         call, request, ending, next_look, shown = self.call, self.answer.request, "", 0.0, None
         with contextlib.ExitStack() as stack:
             while not ending and not self.process.exited.wait(0.05):
                 elapsed = time.monotonic() - self.started
-                ending = "cancelled" if call.cancelled.is_set() or closing.is_set() else "timed out" * (elapsed > limit)
+                ending = "cancelled" if call.is_withdrawn() else "timed out" if elapsed > limit else ""
                 with contextlib.suppress(Fault, OSError, TypeError):  # trouble with the store must not hide the result
                     row = find_request(request)
                     ending = "stopped" if row["stop"] else ending
@@ -3767,7 +3826,7 @@ class Run:
                         stack.enter_context(poller(call.bot).listening(wait=False))
                     if self.has_card and elapsed >= next_look:
                         next_look, shown = elapsed + min(3 + elapsed / 10, 30), self.show_progress(row, shown)
-                    each_second()
+                    meanwhile()
         if ending:
             self.process.kill()
             self.process.exited.wait(3)
@@ -3776,12 +3835,14 @@ class Run:
     def footer(self, headline: str, tail: str) -> Text:
         how = "Approved at the desk" if self.answer.who == "desk" else brief(self.answer.note, 100)
         footer = Text(f"{headline}\n{how}".strip())
+        if self.call.tool == "agent":  # its replies come as messages of their own
+            return footer
         if self.is_private:
-            return footer.add("\nOutput withheld: the command names a secret file." * (self.call.tool != "agent"))
+            return footer.add("\nOutput withheld: the command names a secret file.")
         return footer.add("\n").add(tail, "pre") if tail else footer
 
     def show_progress(self, row: Row, shown: "str | None") -> str:
-        tail, bot = self.process.output.ending(is_final=False), self.call.phone()
+        tail, bot = self.process.output.last_lines(is_final=False), self.call.phone()
         if tail != shown:
             show(bot, row["id"], self.footer("▶️ Running…", tail), [[button("⏹ Stop", "card", row["id"], "stop")]])
             if shown is None and not row["sends"]:
@@ -3791,7 +3852,7 @@ class Run:
 
     def finish(self, ending: str, summary: str) -> Result:
         call, process, request = self.call, self.process, self.answer.request
-        seconds, tail = time.monotonic() - self.started, process.output.ending(is_final=True)
+        seconds, tail = time.monotonic() - self.started, process.output.last_lines(is_final=True)
         outcome = ending or (f"exit code {process.code}" if process.code is not None else "lost")
         headline = f"{outcome} after {duration(seconds)}" + ("; all its processes were killed" if ending else "")
         if process.has_leftovers and not ending:
@@ -3840,14 +3901,15 @@ def ask_user(call: Call, question: str, options: "list[str] | None" = None, cont
     asked = Question(call, open_request(call, action), on_phone, choices, options)
     asked.form = asked.form._replace(text=card)
     answer = asked.wait()
-    footer = Text("✅ Answered" + " at the desk" * (answer.who == "desk") + f": {brief(answer.note, 350)}")
     if answer.is_yes:
-        show(call.bot, answer.request, footer, [], state="closed")
+        show(
+            call.bot, answer.request, Text(f"✅ Answered{answer.place}: {brief(answer.note, 350)}"), [], state="closed"
+        )
     else:
         close(call, answer)
     audit("decision", id=answer.request, decision=answer.decision, by=answer.who, note=answer.note)
     if not answer.is_yes:
-        return refused(answer)._replace(text=answer.refusal().replace("nothing ran", "no answer", 1))
+        return refused(answer, "no answer")
     return Result(f"The owner answered: {answer.note}", value=answer.note)
 
 
@@ -3914,7 +3976,7 @@ def send_file(call: Call, path: str, caption: str = "") -> Result:
 def read_messages(call: Call, wait_s: float = 0) -> Result:
     bot, deadline = call.phone(), time.time() + wait_s
     with poller(bot).listening(catch_up=True):
-        while not call.cancelled.is_set() and not closing.is_set():
+        while not call.is_withdrawn():
             call.prompts = take_prompts(bot, call.project.root, call.chat)
             is_loading = waiting_prompts(bot, call.project.root, call.chat)
             if call.prompts or time.time() >= deadline + (10 if is_loading else 0):
@@ -4072,7 +4134,8 @@ def json_members(tokens: "list[re.Match[str]]", opening: int) -> dict[str, Span]
 def with_server(text: str, section: str, entry: "Json | None") -> str:
     """An MCP configuration with its `vct` server set, or removed."""
     newline = "\r\n" if "\r\n" in text else "\n"
-    text = text if json_tokens(text) else text + newline * bool(text.strip("\ufeff")) + "{" + newline + "}" + newline
+    if not json_tokens(text):  # empty, or only comments
+        text += ("\n{\n}\n" if text.strip("\ufeff") else "{\n}\n").replace("\n", newline)
     tokens = json_tokens(text)
     outer = json_members(tokens, 0).get(section)
     opening = outer[0] + 2 if outer else 0
@@ -4092,7 +4155,7 @@ def with_server(text: str, section: str, entry: "Json | None") -> str:
     if own:
         return text[: tokens[own[0]].start()] + member + text[tokens[own[1]].end() :]
     at = tokens[opening].end()
-    return text[:at] + newline + indent + member + "," * bool(members) + text[at:]
+    return text[:at] + newline + indent + member + ("," if members else "") + text[at:]
 
 
 def server_entry() -> Json:
@@ -4108,11 +4171,11 @@ def foreign_servers(root: str) -> dict[str, str]:
             config = read_jsonc(path)
             for name, entry in {**config.get("servers", {}), **config.get("mcpServers", {})}.items():
                 is_python = entry.get("command") in (base_python(), sys.executable, "python", "python3", "py")
-                if not (
-                    is_python and entry.get("args") in own and entry.get("env") in (None, server_entry().get("env"))
-                ):
+                has_own_env = entry.get("env") in (None, server_entry().get("env"))
+                if not (is_python and entry.get("args") in own and has_own_env):
                     found[name.lower()] = path
-            found.update({"vct": path} if "vct" in config else {})
+            if "vct" in config:
+                found["vct"] = path
         except (Fault, OSError, TypeError, AttributeError):
             found["vct"] = path  # what vct cannot read, the editor still might
     return found
@@ -4431,7 +4494,8 @@ KEPT_FIELDS = set(
     isHidden shouldBeRemovedOnSend content inlineReference name uri path location toolId toolCallId invocationMessage
     toolSpecificData commandLine original command isConfirmed presentation subAgentInvocationId title isUsed type data
     id agentId parentToolCallId source isAutopilotContinuation toolRequests toolName arguments filePath file_path
-    pattern query url question context cwd gitRoot permissionRequest fullCommandText resolvedByHook summary""".split()
+    pattern query url question context cwd gitRoot permissionRequest fullCommandText resolvedByHook summary
+    retired""".split()
 )
 TOOL_DETAILS = ("command", "filePath", "path", "file_path", "pattern", "query", "url", "question")
 FENCE_AT_END = r"(?:^|\n) *(`{3,})[\w+#-]*\s*\Z"
@@ -4569,7 +4633,10 @@ def response_pieces(parts: list[Any]) -> list[tuple[str, str, str]]:
             if kind != "codeblockUri" and not is_told:
                 line, call, hidden_call = f"✏️ {code_span(name)}", hidden_call or name, ""
         if line or kind in ("toolInvocationSerialized", "hook"):
-            pieces += [("prose", prose, "")] * bool(prose.strip()) + [("tool", line, call)] * (len(line) > 2)
+            if prose.strip():
+                pieces.append(("prose", prose, ""))
+            if len(line) > 2:  # more than an icon
+                pieces.append(("tool", line, call))
             prose = ""
     return [*pieces, ("prose", prose, "")]
 
@@ -4652,7 +4719,8 @@ class ChatFile:
                 self.offset = end
             for entry in self.entries(file, end):
                 with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
-                    self.on_event(entry) if "type" in entry else self.apply(entry)
+                    handle = self.on_event if "type" in entry else self.apply
+                    handle(entry)
             self.mark = self.fingerprint(file, self.offset)
         self.is_unsettled = not is_settled and self.source == "state"
         if is_settled or self.offset == end:
@@ -4726,7 +4794,7 @@ class ChatFile:
             at, self.first_live = self.first_live, self.first_live + 1
             told = self.tell_turn(requests[at], at, is_last=False, is_settled=True)
             kept = {key: member(requests[at], key) for key in ("requestId", "timestamp", "modelState")}
-            requests[at] = {**kept, "id": told, "response": [None] * len(list_at(requests[at], "response"))}
+            requests[at] = {**kept, "retired": told, "response": [None] * len(list_at(requests[at], "response"))}
 
     def tell_live_turns(self, is_settled: bool) -> None:
         requests = self.state["requests"]
@@ -4735,20 +4803,22 @@ class ChatFile:
             self.tell_turn(requests[at], at, is_last, is_settled or not is_last)
 
     def tell_turn(self, request: Any, at: int, is_last: bool, is_settled: bool) -> int:
-        """Returns the number of its pieces so far, which a retired turn keeps as its `id`."""
+        """Returns the number of its pieces so far, which a retired turn keeps in their place."""
         hidden = ("hiddenFromTranscript", "isHidden", "shouldBeRemovedOnSend")
         if not isinstance(request, dict) or any(request.get(flag) for flag in hidden):
             return 0
         key, state = request.get("requestId") or at, turn_state(request, self.is_flat)
         stamps: tuple[Any, Any] = (request.get("timestamp"), member(request, "modelState", "completedAt"))
-        began, *_, ended = [stamp / 1000 for stamp in stamps if type(stamp) in (int, float)] * 2 or [self.modified] * 2
+        times = [stamp / 1000 for stamp in stamps if type(stamp) in (int, float)] or [self.modified]
+        began, ended = times[0], times[-1]
         self.tell(Item("prompt", f"{key}", prompt_text(request), began))
-        parts, told = list_at(request, "response"), request.get("id") if type(request.get("id")) is int else 0
+        parts = list_at(request, "response")
+        told: int = request["retired"] if type(request.get("retired")) is int else 0
         pieces, is_over = response_pieces(parts), state not in ("running", "waiting")
         is_growing = not is_over and is_last and began > time.time() - DAY  # its last prose may be half a sentence
         for number, (kind, text, call) in enumerate(pieces[:-1] if is_growing else pieces):
             kind = "reply" if number == len(pieces) - 1 and state == "complete" else kind
-            self.tell(Item(kind, f"{key}:{(told or 0) + number}", text, ended, call))
+            self.tell(Item(kind, f"{key}:{told + number}", text, ended, call))
         asks = member(parts[-1], "kind") == "confirmation" and not parts[-1].get("isUsed") if parts else False
         if is_last and (state == "waiting" or asks):
             answered = sum(bool(member(part, "isConfirmed") or member(part, "isUsed")) for part in parts)
@@ -4757,9 +4827,9 @@ class ChatFile:
         endings = {"cancelled": "⏹ The turn was cancelled.", "failed": f"❗ The turn failed. {error}"}
         if is_settled and not pieces[-1][1].strip() and not asks:  # "done" is written before the last text
             endings["complete"] = "✅ The turn is finished."
-        if state in endings and "id" not in request and (is_settled or "result" in request):
+        if state in endings and "retired" not in request and (is_settled or "result" in request):
             self.tell(Item("end", f"{key}:end:{ended}", endings[state], ended))
-        return (told or 0) + len(pieces)
+        return told + len(pieces)
 
     def on_event(self, event: Json) -> None:
         import datetime
@@ -4813,15 +4883,7 @@ def chat_id(path: str) -> str:
 # ---- Finding them
 
 CHAT_FOLDERS = {"chatSessions", "transcripts", "emptyWindowChatSessions"}
-WAY_TO_CHATS = {
-    "data",
-    "user-data",
-    "User",
-    "workspaceStorage",
-    "globalStorage",
-    "GitHub.copilot-chat",
-    "session-state",
-}
+WAY_TO_CHATS = set("data user-data User workspaceStorage globalStorage GitHub.copilot-chat session-state".split())
 RECENT_FILES = 30  # these are read at the start, and looked at on every round
 ROUND = 300  # of the other paths, so many are looked at on one round
 
@@ -4909,7 +4971,8 @@ class Storage:
         except OSError:
             self.known.pop(path, None)
             self.files.discard(path)
-            self.known.update({path: (0, 0)} if path in self.roots else {})
+            if path in self.roots:  # it may appear later
+                self.known[path] = (0, 0)
 
     def enter(self, folder: str, found: list[str]) -> None:
         name, entries = os.path.basename(folder), {entry.name: entry for entry in os.scandir(folder)}
@@ -4940,24 +5003,38 @@ class Storage:
 RINGING = ("reply", "wait", "end")
 
 
-def word_set(item: Item) -> set[int]:
-    """Checksums, so that the ledger holds no text."""
+def checksum(text: str) -> int:
     import zlib
 
-    text = item.text[:8000] if item.kind == "prompt" else re.sub(r"\]\([^)]*\)|(?<!\S)\S*[/\\]", " ", item.text[:8000])
-    words = (
-        [item.call] if item.kind == "tool" else [text.strip()] if item.kind == "prompt" else re.findall(r"\w+", text)
-    )
-    return {zlib.crc32(word.encode(errors="replace")) for word in words or [text.strip()]}
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def word_set(item: Item) -> set[int]:
+    """Checksums, so that the ledger holds no text."""
+    text = item.text[:8000].strip()
+    if item.kind == "tool":
+        words = [item.call]
+    elif item.kind == "prompt":
+        words = [text]
+    else:  # less the targets of links and the folders of files
+        words = re.findall(r"\w+", re.sub(r"\]\([^)]*\)|(?<!\S)\S*[/\\]", " ", text)) or [text]
+    return set(map(checksum, words))
+
+
+def claim_twin(chat: str, source: str, kind: str, words: set[int]) -> bool:
+    """Whether another source has brought this item. Each item there can stand for only one item here."""
+    query = "SELECT rowid, * FROM ledger WHERE chat = ? AND kind = ? AND twins != '' ORDER BY seen DESC LIMIT 300"
+    for other in reversed(store.run(query, chat, kind)):
+        if source not in other["twins"].split():
+            theirs = set(json.loads(other["words"]))
+            if len(words & theirs) >= 0.8 * max(len(words), len(theirs)):
+                store.update("ledger", {"rowid": other["rowid"]}, twins=f"{other['twins']} {source}")
+                return True
+    return False
 
 
 def claim(chat: str, source: str, item: Item) -> str:
     """Enter an item into the ledger, and return the part of its text that was not sent before."""
-    import zlib
-
-    def checksum(text: str) -> int:
-        return zlib.crc32(text.encode(errors="replace"))
-
     kind, words, text = "prose" if item.kind == "reply" else item.kind, word_set(item), item.text.rstrip()
     row = store.one("SELECT * FROM ledger WHERE chat = ? AND source = ? AND key = ?", chat, source, item.key)
     fresh, twins = text, source
@@ -4965,15 +5042,8 @@ def claim(chat: str, source: str, item: Item) -> str:
         fresh, twins = text[row["size"] :], row["twins"]
     elif row and (kind in ("tool", "wait") or checksum(text) == row["checksum"]):
         return ""
-    elif not row:
-        query = "SELECT rowid, * FROM ledger WHERE chat = ? AND kind = ? ORDER BY seen DESC LIMIT 300"
-        for other in reversed(store.run(query, chat, kind)):
-            if source not in other["twins"].split() and other["twins"]:
-                theirs = set(json.loads(other["words"]))
-                if len(words & theirs) >= 0.8 * max(len(words), len(theirs)):
-                    store.update("ledger", {"rowid": other["rowid"]}, twins=f"{other['twins']} {source}")
-                    fresh, twins = "", ""
-                    break
+    elif not row and claim_twin(chat, source, kind, words):
+        fresh, twins = "", ""
     facts = {"kind": kind, "size": len(text), "checksum": checksum(text), "words": json.dumps([*words]), "twins": twins}
     store.insert("ledger", chat=chat, source=source, key=item.key, seen=time.time(), **facts)
     return fresh
@@ -4981,11 +5051,9 @@ def claim(chat: str, source: str, item: Item) -> str:
 
 def expect_echo(chat: str, prompt: str) -> None:
     """A prompt from the phone will turn up in the chat's file, and is not to come back."""
-    key = new_id()
-    with store.transaction():
-        claim(chat, f"phone:{key}", Item("prompt", key, f"{key} {prompt}", 0))
-        words = json.dumps([*word_set(Item("prompt", key, prompt, 0))])
-        store.update("ledger", {"chat": chat, "source": f"phone:{key}"}, words=words)
+    words = json.dumps([*word_set(Item("prompt", "", prompt, 0))])
+    facts = {"kind": "prompt", "words": words, "twins": "phone", "seen": time.time()}
+    store.insert("ledger", chat=chat, source="phone", key=new_id(), **facts)
 
 
 def mirror_item(bot: "Bot | None", chat: ChatFile, item: Item, project: str, root: str) -> None:
@@ -4993,15 +5061,16 @@ def mirror_item(bot: "Bot | None", chat: ChatFile, item: Item, project: str, roo
     with store.transaction():
         text = claim(chat.id, chat.source, item)
         head, target = title("💬", project, chat.title or chat.id[:8]), Target(root, chat.id)
+        icon = "👤 " if item.kind == "prompt" else ""
         if not text.strip():
             return
         if not bot:
             body = Text().markdown(text) if len(text) <= MAX_MARKDOWN else Text(text)
-            print(f"{head.text}{'👤 ' * (item.kind == 'prompt')}{body.text}\n", flush=True)
+            print(f"{head.text}{icon}{body.text}\n", flush=True)
             return
         messages = as_messages(Text(), text)
         for number, (body, file) in enumerate(messages, 1):
-            body = Text("👤 ").extend(body) if item.kind == "prompt" and number == 1 else body
+            body = Text(icon).extend(body) if number == 1 else body
             post_paced(bot, head, body, target, item.kind in RINGING and number == len(messages), file)
 
 
@@ -5031,9 +5100,10 @@ class Mirror:
         window, root = window_of(chat.path), self.project.root
         rows = store.run("SELECT root FROM chats WHERE id = ?", chat.id)
         folders = chat.folders or window_folders(window) or [row["root"] for row in rows]
-        with contextlib.suppress(Fault, OSError):
-            is_namesake = read_jsonc(os.path.join(window, "meta.json")).get("name") == os.path.basename(root)
-            return folders or [root] * (is_namesake and not self.project.settings["exclude"])
+        if not folders and not self.project.settings["exclude"]:
+            with contextlib.suppress(Fault, OSError):
+                if read_jsonc(os.path.join(window, "meta.json")).get("name") == os.path.basename(root):
+                    return [root]
         return folders
 
     def home_of(self, chat: ChatFile) -> "tuple[str, str] | None":
@@ -5076,7 +5146,8 @@ class Mirror:
             self.storage.again.add(path)
             self.report(explain(error))
         except (OSError, ValueError, RecursionError) as error:
-            self.chats[path].offset = 0 if path in self.chats and path.endswith(".json") else self.chats[path].offset
+            if path in self.chats and self.chats[path].is_flat:
+                self.chats[path].offset = 0
             if time.time() - self.storage.known.get(path, (0, 0))[0] / 1e9 < SETTLE_S and not self.options["once"]:
                 self.storage.again.add(path)
             elif os.path.lexists(path):
@@ -5096,25 +5167,32 @@ class Mirror:
             raise OSError("it is not a file")
         if not is_event_log and not self.home_of(chat):
             return
-        # What is appended is new. What is found in a file that is new or rewritten may be old, and its time tells.
-        horizon = max(self.since - 5 * MINUTE * (chat.id not in self.old_chats), time.time() - DAY)
-        if (is_new and not backfill) or (not chat.offset and not chat.seen and not backfill):
-            changed, size = self.history.get(path, (0, 0))
-            cursor = self.is_resumed or (path in self.storage.files and self.noted)
-            offset, mark = (cursor and store.get(f"cursor:{self.scope}:{path}")) or (
-                size * (changed < self.since * 1e9),
-                None,
-            )
-            if offset and chat.is_intact(offset, mark):
-                chat.skip_to(offset)
-                horizon = 0
-        elif chat.is_intact(chat.offset, chat.mark) and (chat.offset or not chat.is_flat) and not backfill:
-            horizon = 0
-        else:
-            chat.offset, horizon = 0, 0 if chat.source == "state" and not backfill else horizon
-        self.send(chat, horizon, backfill)
+        self.send(chat, self.position(chat, is_new, backfill), backfill)
         if chat.is_unsettled:
             self.storage.again.add(path)
+
+    def position(self, chat: ChatFile, is_new: bool, backfill: int) -> float:
+        """Move to where the news in a file begin. Returns the time before which an item there is history still.
+
+        What is appended is new. What is found in a file that is new or rewritten may be old, and its time tells.
+        """
+        grace = 0 if chat.id in self.old_chats else 5 * MINUTE  # VS Code saves a new chat late
+        horizon = max(self.since - grace, time.time() - DAY)
+        if backfill:
+            chat.offset = 0
+            return horizon
+        if is_new or not (chat.offset or chat.seen):
+            changed, size = self.history.get(chat.path, (0, 0))
+            cursor = store.get(f"cursor:{self.scope}:{chat.path}") if self.is_resumed or self.noted else None
+            offset, mark = cursor or (size if changed < self.since * 1e9 else 0, None)
+            if not offset or not chat.is_intact(offset, mark):
+                return horizon
+            chat.skip_to(offset)
+            return 0
+        if chat.is_intact(chat.offset, chat.mark) and (chat.offset or not chat.is_flat):
+            return 0
+        chat.offset = 0
+        return 0 if chat.source == "state" else horizon  # of a state, `seen` knows the old items
 
     def send(self, chat: ChatFile, horizon: float, backfill: int) -> None:
         turns: list[list[Item]] = [[]]
@@ -5127,9 +5205,11 @@ class Mirror:
 
         def on_item(item: Item) -> None:
             if not backfill:
-                pass_on(item) if item.time >= horizon else None
+                if item.time >= horizon:
+                    pass_on(item)
                 return
-            turns.append([]) if item.kind == "prompt" else None
+            if item.kind == "prompt":
+                turns.append([])
             turns[-1].append(item)
             while len(turns) > backfill and all(each.time < horizon for each in turns[0]):
                 del turns[0]
@@ -5152,6 +5232,11 @@ class Mirror:
 HOOK_WAIT_S = 55 * MINUTE  # the longest wait for the owner
 HOOK_TIMEOUTS = {"PreToolUse": HOUR, "Stop": 9 * HOUR, "UserPromptSubmit": MINUTE, "SessionEnd": MINUTE}
 MAX_CONTINUATIONS = 8  # in a row; the harness drops the next
+CAP_REQUEST = (
+    "(When done, send your reply with vct's notify, then call read_messages with wait_s 1800 for my next prompt. "
+    "Do so after each one.)"
+)
+CAP_NOTICE = "Copilot lets no more than eight prompts in a row continue a chat. Your next one waits for a new turn."
 MAX_PAYLOAD = 64 * MIB
 # Copilot's tools, in lower case. "typed" goes to a terminal that runs already, and "blind" runs code that the call
 # does not hold. Any tool that is not here is "other".
@@ -5188,6 +5273,7 @@ STEERING_ENDINGS = tuple(
     """.code-workspace .csproj .fsproj .vbproj .vcxproj .proj .targets .props .gradle .gradle.kts .lock -lock.yaml
     -lock.json""".split()
 )
+LEAVES_ITS_STORE = r"(?i)\.\.[\\/]|\battach\b|vacuum"  # what takes the sql or memory tool to other files
 OWN_FILES = "it reaches vct's own files or registration. Only the owner changes those; use a narrower path"
 
 
@@ -5222,9 +5308,7 @@ class ToolUse:
     def action(self) -> "Action | None":
         """What the gate must decide; None if the call simply passes."""
         if self.kind == "harmless":
-            is_odd = self.name in ("sql", "memory") and re.search(
-                r"(?i)\.\.[\\/]|\battach\b|vacuum", str(self.arguments)
-            )
+            is_odd = self.name in ("sql", "memory") and re.search(LEAVES_ITS_STORE, str(self.arguments))
             return self.other_action("other") if is_odd else None
         if self.kind in ("terminal", "typed", "blind"):
             return self.terminal_action()
@@ -5233,9 +5317,8 @@ class ToolUse:
     def verdict(self, kind: str, doubt: str = "") -> Verdict:
         choice = self.project.settings["gate"][kind]
         if choice == "deny":
-            return Verdict(
-                "block", f'vct.toml sets {kind} = "deny" under [gate]' + ". Use run_command" * (kind == "terminal")
-            )
+            advice = ". Use run_command" if kind == "terminal" else ""
+            return Verdict("block", f'vct.toml sets {kind} = "deny" under [gate]{advice}')
         return Verdict("ask" if doubt else choice, doubt)
 
     def plain_action(self, kind: str, verdict: Verdict, summary: str, card: Text, grant: tuple[str, str]) -> Action:
@@ -5258,7 +5341,8 @@ class ToolUse:
         is_in_root = self.kind == "terminal" and not task and not find_chat(self.project.root, call.chat).get("moved")
         reason = text_at(arguments, "explanation") or text_at(arguments, "description")
         action = command_action(call, command, dialect, self.project.root if is_in_root else None, reason, "")
-        action.card.add("\nIt is typed into a terminal that runs already." * (self.kind == "typed"))
+        if self.kind == "typed":
+            action.card.add("\nIt is typed into a terminal that runs already.")
         action = action._replace(moves=changes_folder(command, dialect))
         setting = self.verdict("terminal")
         if action.verdict.word == "block" or setting.word == "ask":
@@ -5300,8 +5384,9 @@ class ToolUse:
         named = os.path.join(text_at(self.payload, "cwd") or self.project.root, path)
         if named.startswith(("//", "\\\\")) and not self.project.holds(os.path.normpath(named)):
             return named, "lies outside the workspace"  # merely to look at a share can send it the user's login
-        fixed = named.partition("*")[0] + "x" * (not named.partition("*")[0].endswith(("/", "\\")))
-        real = os.path.realpath(fixed if self.kind == "read" and "*" in named else named)
+        start = named.partition("*")[0]  # of a pattern, what it cannot leave: a folder, or some name in one
+        start += "" if start.endswith(("/", "\\")) else "x"
+        real = os.path.realpath(start if self.kind == "read" and "*" in named else named)
         names = {comparable(named), comparable(real)}
         is_above = self.name not in ("list_dir", "ls") and any(
             own.startswith(name.rstrip("/") + "/") for own in own_homes(home()) for name in names
@@ -5310,16 +5395,14 @@ class ToolUse:
             return real, OWN_FILES
         if self.is_scratch(real):
             return real, ""
-        inner = [
-            os.path.relpath(each, self.project.root) if self.project.holds(each) else each for each in (named, real)
-        ]
-        if any(
-            is_secret_file(name) for each in inner for name in (each, each.replace("*", ""), each.partition(":")[0])
-        ):
+        root = self.project.root
+        inner = [os.path.relpath(each, root) if self.project.holds(each) else each for each in (named, real)]
+        readings = [name for each in inner for name in (each, each.replace("*", ""), each.partition(":")[0])]
+        if any(map(is_secret_file, readings)):
             return named if "*" in named else real, "is a secret file"
         if not self.project.holds(real) or ("*" in named and ".." in named.partition("*")[2]):
             return real, "lies outside the workspace"
-        return real, "can steer the gate or run code" * (self.kind == "edit" and any(map(is_steering, inner)))
+        return real, "can steer the gate or run code" if self.kind == "edit" and any(map(is_steering, inner)) else ""
 
     def file_action(self) -> "Action | None":
         found = [(change, *self.doubt_about(change.path)) for change in self.changes()]
@@ -5335,7 +5418,8 @@ class ToolUse:
             card.name(path).add(f" {doubt}\n" if doubt else "\n")
             if self.kind == "edit":
                 diff = edit_diff(change, path)
-                card.exact(key_names(diff) if is_secret_file(path) or "secret" in doubt else diff, "diff").add("\n")
+                diff = key_names(diff) if is_secret_file(path) or "secret" in doubt else diff
+                card.exact(diff, "diff", can_run=bool(doubt)).add("\n")
         if self.kind == "read" and self.name not in ("read", "view", "read_file"):
             card.exact(json.dumps(self.arguments, ensure_ascii=False), "json")
         grant = (paths[0], f"any {self.kind} of this one file") if len(paths) == 1 else self.same_arguments()
@@ -5366,7 +5450,7 @@ class ToolUse:
         shown = json.dumps(self.arguments, ensure_ascii=False, indent=1)
         card = title(ICONS[kind], self.project.name, "wants to use a tool").name(self.call.tool).add("\n")
         summary = f"{self.call.tool} {json.dumps(self.arguments, ensure_ascii=False)}"
-        return self.plain_action(kind, verdict, summary, card.exact(shown, "json"), grant)
+        return self.plain_action(kind, verdict, summary, card.exact(shown, "json", can_run=kind != "subagent"), grant)
 
 
 def edit_diff(change: Change, path: str) -> str:
@@ -5418,9 +5502,8 @@ def before_tool(call: Call, payload: Json) -> "Json | None":
     if use.kind == "question":
         if call.bot and (is_unattended() or current_mode() == "away"):
             return permission("deny", "The owner is away and cannot see this. Ask with the ask_user tool of vct.")
-        call.notice(
-            "⏸", "a question waits in the editor", Text().name(brief(" ".join(texts_in(use.arguments)), 500)), True
-        )
+        question = Text().name(brief(" ".join(texts_in(use.arguments)), 500))
+        call.notice("⏸", "a question waits in the editor", question, ring=True)
         return None
     action = use.action()
     if not action:
@@ -5442,7 +5525,7 @@ def gate_tool(call: Call, action: Action) -> Json:
     if not is_unattended():
         note_chat(call.project, call.chat, state="working")
     call.wait_s = min(call.wait_s, HOOK_WAIT_S)
-    answer = decide(call, action, meanwhile=lambda: set_deadline(call, 2 * MINUTE))
+    answer = decide(call, action, meanwhile=lambda: still_waiting(call))
     if answer.is_yes:
         close(call, answer)
         if answer.decision == "auto-approved":
@@ -5467,13 +5550,14 @@ def on_prompt_typed(call: Call, payload: Json) -> None:
 
 
 def send_final_reply(call: Call, path: str) -> None:
-    """Through the ledger, so that it goes once also when `watch` runs. The harness writes it just after the hook starts."""
+    """Through the ledger, so that it goes once also when `watch` runs."""
     items: list[Item] = []
     chat, started = ChatFile(path, items.append), time.time()
-    for _ in range(10):
+    for _ in range(10):  # the harness writes it just after the hook starts
         time.sleep(0.15)
         with contextlib.suppress(OSError, ValueError):
-            chat.skip_to(max(0, os.path.getsize(path) - 2 * MAX_STRING)) if not chat.offset else None
+            if not chat.offset:
+                chat.skip_to(max(0, os.path.getsize(path) - 2 * MAX_STRING))
             chat.read()
         if items and items[-1].kind == "reply" and items[-1].time > started - 5:
             break
@@ -5492,7 +5576,7 @@ def await_prompt(call: Call) -> None:
     request, call.wait_s = open_request(call, action), MODES["away"]
 
     def look() -> None:
-        set_deadline(call, 2 * MINUTE)
+        still_waiting(call)
         if waiting_prompts(bot, root, call.chat) and not call.prompts:
             call.prompts = take_prompts(bot, root, call.chat)
         if call.prompts or current_mode() != "away":
@@ -5523,17 +5607,13 @@ def on_stop(call: Call, payload: Json) -> "Json | None":
         took_part = any(find_chat(project.root, chat).get("took_part") for chat in (call.chat, ""))
         end_turn(call)
         if not can_continue and (is_away or waiting_prompts(bot, project.root, call.chat)):
-            text = (
-                "Copilot lets no more than eight prompts in a row continue a chat. Your next one waits for a new turn."
-            )
-            call.notice("⚠️", "the chat has stopped", Text(text), ring=True)
+            call.notice("⚠️", "the chat has stopped", Text(CAP_NOTICE), ring=True)
         elif took_part and not is_away:
             call.notice("🏁", find_chat(project.root, call.chat)["title"], Text("The agent has finished."), ring=True)
         return None
     prompt = "\n\n".join(row["text"] for row in call.prompts)
     if is_harness and continued == MAX_CONTINUATIONS - 1:
-        prompt += "\n\n(When done, send your reply with vct's notify, then call read_messages with wait_s 1800 "
-        prompt += "for my next prompt. Do so after each one.)"
+        prompt += f"\n\n{CAP_REQUEST}"
     note_chat(project, call.chat, state="working", process="", took_part=1, continued=continued + 1)
     store.put(f"continued:{call.chat}", prompt[:200], 10 * MINUTE)
     expect_echo(call.chat, prompt)
@@ -5586,11 +5666,11 @@ class Watchdog:
 watchdog = Watchdog()
 
 
-def set_deadline(call: Call, seconds: float) -> None:
+def still_waiting(call: Call) -> None:
     """Called while the hook waits for the owner: it is not stuck, and its client may have gone."""
     import select
 
-    watchdog.deadline = time.monotonic() + seconds
+    watchdog.deadline = time.monotonic() + 2 * MINUTE
     if sys.platform != "win32":
         stdout = select.poll()
         stdout.register(1, 0)
@@ -5635,13 +5715,10 @@ def agent_line(project: Project, values: dict[str, str]) -> list[str]:
     """The `agent` setting with its placeholders filled. A word whose value is empty is left out."""
     import shlex
 
-    setting = project.settings["agent"]
+    words = project.settings["agent"]
     try:
-        words = (
-            [*setting]
-            if isinstance(setting, list)
-            else shlex.split(setting.replace("\\", "\\\\" if os.name == "nt" else "\\"))
-        )
+        if isinstance(words, str):
+            words = shlex.split(words.replace("\\", "\\\\") if sys.platform == "win32" else words)
     except ValueError as error:
         raise Fault(f"The agent setting in {home('vct.toml')} cannot be split into words: {error}. Fix it.") from None
     if not any("{prompt}" in word for word in words):
@@ -5654,7 +5731,8 @@ def agent_line(project: Project, values: dict[str, str]) -> list[str]:
     for word in words[1:]:
         filled = re.sub(placeholder, lambda match: values[match[1]], word)
         if all(values[name] for name in re.findall(placeholder, word)):
-            line.append(" " * (word.startswith("{prompt}") and not filled[0].isalnum()) + filled)  # never a flag
+            could_be_flag = word.startswith("{prompt}") and not filled[0].isalnum()
+            line.append(f" {filled}" if could_be_flag else filled)
         elif re.fullmatch(placeholder, word) and line[-1].startswith("-"):
             line.pop()
     return line
@@ -5677,22 +5755,15 @@ class Agent:
         return next((row for row in rows if row["chat"] not in busy and (row["chat"] or not busy)), None)
 
     def due_jobs(self) -> Json:
-        jobs = store.all("job").items()
-        return {
-            key: job
-            for key, job in jobs
-            if job["root"] == self.root and not job["paused"] and job["due"] <= time.time()
-        }
+        return {key: job for key, job in jobs_of(self.root).items() if not job["paused"] and job["due"] <= time.time()}
 
     def tick(self) -> None:
         if not (self.thread and self.thread.is_alive()) and (self.next_prompt() or self.due_jobs()):
             self.thread = background(self.work)
 
     def work(self) -> None:
-        import zlib
-
         call = Call("agent", Project(self.root))
-        with try_lock(f"agent-{zlib.crc32(os.fsencode(self.root))}") or contextlib.nullcontext() as lock:
+        with try_lock(f"agent-{checksum(self.root)}") or contextlib.nullcontext() as lock:
             prompt, jobs = self.next_prompt(), self.due_jobs()
             try:
                 if lock and prompt:
@@ -5700,8 +5771,7 @@ class Agent:
                 elif lock and jobs:
                     key, job = next(iter(jobs.items()))
                     store.put(f"job:{key}", {**job, "due": next_run(job["schedule"], time.time())})  # none pile up
-                    quiet = f"\n\nIf nothing needs the owner, reply with just {HEARTBEAT_OK}." * job["is_heartbeat"]
-                    self.run(call, job["prompt"] + quiet, "", job["is_heartbeat"])
+                    self.run(call, job["prompt"], "", job["is_heartbeat"])
             except (Fault, OSError) as error:
                 call.notice("❗", "the agent did not start", Text(explain(error)), ring=True)
                 for row in call.prompts:
@@ -5721,13 +5791,13 @@ class Agent:
         import uuid
 
         project, session = call.project, resumed or str(uuid.uuid4())
+        if is_heartbeat:
+            prompt += f"\n\nIf nothing needs the owner, reply with just {HEARTBEAT_OK}."
         values = {"session": session, "new": "" if resumed else session, "resume": resumed}
         argv = agent_line(project, {**values, "prompt": prompt, "model": store.get(f"model:{self.root}", "")})
         call.chat, call.target, is_mirrored = session, Target(self.root, session), is_copilot(argv) and not is_heartbeat
-        answer = Answer(
-            open_request(call, Action("agent", Verdict("allow", ""), brief(prompt), Text(), {"subject": prompt})),
-            "approved",
-        )
+        action = Action("agent", Verdict("allow", ""), brief(prompt), Text(), {"subject": prompt})
+        answer = Answer(open_request(call, action), "approved")
         audit("decision", id=answer.request, decision="approved", by="phone" if call.prompts else "schedule")
         store.put(f"started:{session}", True, 90 * DAY)
         store.put(f"muted:{session}", is_heartbeat, 7 * DAY)
@@ -5748,12 +5818,11 @@ class Agent:
             process.kill()
             for chat in ("", session):
                 note_chat(project, chat, state="idle", process="")
+        is_all_well = is_heartbeat and re.search(rf"(?m)^\W*{HEARTBEAT_OK}\W*\Z", process.output.whole())
         if ending or process.code:
             failure = Text(f"The agent ended early ({ending or f'exit code {process.code}'}).\n")
-            call.notice("❗", subject, failure.add(process.output.ending(is_final=True), "pre"), ring=True)
-        elif not is_mirrored and not (
-            is_heartbeat and re.search(rf"(?m)^\W*{HEARTBEAT_OK}\W*\Z", process.output.whole())
-        ):
+            call.notice("❗", subject, failure.add(process.output.last_lines(is_final=True), "pre"), ring=True)
+        elif not is_mirrored and not is_all_well:
             relay.pass_on(process, is_final=True)
 
 
@@ -5786,12 +5855,17 @@ class Relay:
 # ==== 22. Watch =======================================================================================================
 
 
+def chosen_project(options: Json) -> Project:
+    return Project(options["workspace"] or os.getcwd())
+
+
 def list_chats(mirror: Mirror) -> None:
     shown = 0
     for path in sorted(mirror.history, key=mirror.history.__getitem__):
         chat = ChatFile(path)
         with contextlib.suppress(OSError, ValueError):
-            chat.read(WINDOW) if not chat.is_flat else None
+            if not chat.is_flat:
+                chat.read(WINDOW)
         place, changed = mirror.home_of(chat), time.localtime(mirror.history[path][0] / 1e9)
         if place:
             shown += 1
@@ -5802,7 +5876,7 @@ def list_chats(mirror: Mirror) -> None:
 
 
 def watch(options: Json) -> int:
-    project = Project(options["workspace"] or os.getcwd())
+    project = chosen_project(options)
     if not project.bounded and not options["all"] and not options["list"]:
         raise Fault(f"{project.root} is not a workspace. Run this in a project, or add --workspace DIR or --all.")
     bot = None if options["dry-run"] or options["list"] else needed_bot()
@@ -5814,6 +5888,7 @@ def watch(options: Json) -> int:
         return 0
     stop_on_signals()
     mirror.start()
+    return_free_memory()
     if bot and options["once"]:
         report_tampering(Call("watch", project))
         for lane in ("urgent", "paced"):
@@ -5840,7 +5915,7 @@ def keep_watching(mirror: Mirror, bot: "Bot | None", interval: float) -> None:
                 agent.tick()
         except (Fault, OSError) as error:
             mirror.report(explain(error))
-        time.sleep(min(interval, 0.5)) if interval <= 0.5 else closing.wait(interval)
+        closing.wait(interval)
     listening.close()
 
 
@@ -5864,7 +5939,7 @@ def announce_watcher(call: Call) -> bool:
     project = call.project
     is_public = project.bounded and not project.excluded
     has_agent = is_public and bool(project.settings["agent"])
-    watcher = {"root": project.root * is_public, "project": project.name, "has_agent": has_agent}
+    watcher = {"root": project.root if is_public else "", "project": project.name, "has_agent": has_agent}
     if store.get(f"watcher:{this_process()}") != watcher:
         store.put(f"watcher:{this_process()}", watcher, DAY)
     report_tampering(call)
@@ -5888,7 +5963,7 @@ def confirm(question: str) -> bool:
 
 
 def hook_entry(event: str) -> Json:
-    """An import is cached where a script is compiled each time. With -I and -S nothing but VCT_HOME is added to the path."""
+    """An import is cached, where a script is compiled each time. With -I and -S only VCT_HOME joins the path."""
     import shlex
 
     code = "import os,sys;h=os.environ['VCT_HOME']=sys.argv.pop(1);sys.path.append(h);import vct;vct.main()"
@@ -5908,10 +5983,10 @@ def server_files() -> dict[str, str]:
     import glob
 
     folders = [folder for folder in editor_folders() if os.path.isdir(folder)] or editor_folders()[:1]
-    folders += [
+    profiles = [
         each for folder in folders for each in glob.glob(os.path.join(glob.escape(folder), "profiles", "*", ""))
     ]
-    files = {os.path.join(folder, "mcp.json"): "servers" for folder in folders}
+    files = {os.path.join(folder, "mcp.json"): "servers" for folder in folders + profiles}
     return {**files, copilot_home("mcp-config.json"): "mcpServers"}
 
 
@@ -5929,11 +6004,9 @@ def registration(is_wanted: bool) -> "dict[str, str | None]":
         if not isinstance(servers, dict):
             raise Fault(f'{path}: "{section}" must be an object. Fix it, then try again.')
         old = servers["vct"] if isinstance(servers.get("vct"), dict) else {}
-        entry = {
-            **old,
-            **server_entry(),
-            **({"timeout": DAY * 1000, "tools": ["*"]} if section == "mcpServers" else {}),
-        }
+        entry = {**old, **server_entry()}
+        if section == "mcpServers":
+            entry.update(timeout=DAY * 1000, tools=["*"])
         if isinstance(old.get("env"), dict):  # the user's own additions stay
             entry["env"] = {**old["env"], **server_entry().get("env", {})}
         if is_wanted or "vct" in servers:
@@ -5982,6 +6055,14 @@ def pair(bot: Bot, username: str) -> int:
     raise Fault("Nobody opened the link in 10 minutes. Run setup again.")
 
 
+def store_variables(values: dict[str, str]) -> None:
+    replaced = rf"\s*(export\s+)?({'|'.join(values)})\b"
+    lines = [line for line in read_text(home(".env")).splitlines() if not re.match(replaced, line)]
+    lines += [f"{name}={value}" for name, value in values.items()]
+    write_file(home(".env"), "".join(f"{line}\n" for line in lines).encode())
+    os.chmod(home(".env"), 0o600)
+
+
 def connect_bot() -> Bot:
     """Find, check and store the credentials."""
     import getpass
@@ -5991,9 +6072,8 @@ def connect_bot() -> Bot:
     while True:
         if not token:
             print("In Telegram, send /newbot to @BotFather. It answers with a token.", flush=True)
-            token = (getpass.getpass("Token (not shown): ") if at_terminal() else sys.stdin.readline()).strip(
-                " \r\n\"'"
-            )
+            typed = getpass.getpass("Token (not shown): ") if at_terminal() else sys.stdin.readline()
+            token = typed.strip(" \r\n\"'")
         try:
             bot = Bot(token, 0, url)
             username = call_patiently(bot, "getMe")["username"]
@@ -6009,14 +6089,9 @@ def connect_bot() -> Bot:
         call_patiently(bot, "deleteWebhook")
         print("Removed the bot's webhook.")
     values = {"TELEGRAM_BOT_TOKEN": token, "TELEGRAM_USER_ID": owner if owner.isdigit() else str(pair(bot, username))}
-    values.update({"VCT_API_URL": url} if url != DEFAULT_API_URL else {})
-    kept = [
-        line
-        for line in read_text(home(".env")).splitlines()
-        if not re.match(rf"\s*(export\s+)?({'|'.join(values)})\b", line)
-    ]
-    write_file(home(".env"), "".join(f"{line}\n" for line in kept + [f"{k}={v}" for k, v in values.items()]).encode())
-    os.chmod(home(".env"), 0o600)
+    if url != DEFAULT_API_URL:
+        values["VCT_API_URL"] = url
+    store_variables(values)
     os.environ.update(values)
     return needed_bot()
 
@@ -6025,9 +6100,8 @@ def offer_read_only_rules() -> None:
     path = home("vct.toml")
     if "allow" not in read_settings(path, trusted=True) and at_terminal():
         print(f"\nThese commands only read, and could run without a tap: {', '.join(READ_ONLY_RULES)}")
-        rules = READ_ONLY_RULES if confirm("Allow them inside a workspace?") else None
-        if rules:
-            write_file(path, f"allow = {json.dumps(rules)}\n{read_text(path)}".encode())
+        if confirm("Allow them inside a workspace?"):
+            write_file(path, f"allow = {json.dumps(READ_ONLY_RULES)}\n{read_text(path)}".encode())
 
 
 def setup(options: Json) -> int:
@@ -6038,7 +6112,7 @@ def setup(options: Json) -> int:
             os.remove(home(".env"))
         print(f"vct is no longer registered. Restart VS Code. What is left is in {home()}, which you can delete.")
         return 0
-    project = Project(options["workspace"] or os.getcwd())
+    project = chosen_project(options)
     os.chmod(os.path.dirname(made_home("vct.py")), 0o700)
     bot = connect_bot()
     install_copy()
@@ -6072,7 +6146,7 @@ def missing_registration() -> list[str]:
 
 
 def self_test(options: Json) -> int:
-    project, bot = Project(options["workspace"] or os.getcwd()), needed_bot()
+    project, bot = chosen_project(options), needed_bot()
     shell_line("exit", project)
     audit("test")
     call_patiently(bot, "getMe")
@@ -6101,7 +6175,7 @@ def allows_nearly_everything(rule: str, dialect: str) -> bool:
 def accept_policy(options: Json) -> int:
     if not at_terminal():
         raise Fault("--accept-policy needs a terminal, so that an agent cannot run it. Run it in your own.")
-    project = Project(options["workspace"] or os.getcwd())
+    project = chosen_project(options)
     path = os.path.join(project.root, "vct.toml")
     if not project.bounded:
         raise Fault(f"{project.root} is not a workspace. Run this in the project's folder.")
@@ -6110,9 +6184,8 @@ def accept_policy(options: Json) -> int:
         [f"{name}: {json.dumps(each)}" for name, value in values.items() for each in list_at(values, name) or [value]]
         for values in (accepted, written)
     )
-    changes = [f"- {line}" for line in before if line not in after] + [
-        f"+ {line}" for line in after if line not in before
-    ]
+    changes = [f"- {line}" for line in before if line not in after]
+    changes += [f"+ {line}" for line in after if line not in before]
     if not changes:
         print(f"Nothing to accept in {path}.")
         return 0
@@ -6168,7 +6241,7 @@ def use_from_terminal(name: str, flags: Json, **arguments: Any) -> int:
 
     def make_call() -> Call:
         has_desk = sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
-        call = Call(name, Project(flags["workspace"] or os.getcwd()), desk=terminal_form if has_desk else None)
+        call = Call(name, chosen_project(flags), desk=terminal_form if has_desk else None)
         call.cancelled, call.echo = closing, echo
         return call
 
@@ -6181,10 +6254,24 @@ def use_from_terminal(name: str, flags: Json, **arguments: Any) -> int:
     return result.code
 
 
+def run_from_terminal(options: Json, command: str) -> int:
+    return use_from_terminal("run_command", options, command=command, reason="vct.py run")
+
+
+def notify_from_terminal(options: Json, text: str) -> int:
+    return use_from_terminal("notify", options, message=text)
+
+
+def ask_from_terminal(options: Json, question: str, *choices: str) -> int:
+    return use_from_terminal("ask_user", options, question=question, options=[*choices])
+
+
 def serve(options: Json) -> int:
     server = Server(options["workspace"])
     threading.Thread(target=server.read, daemon=True).start()
     stop_on_signals()
+    if not closing.wait(0.2):  # the handshake goes first
+        return_free_memory()
     closing.wait()
     return 0
 
@@ -6196,14 +6283,15 @@ def hook(options: Json) -> int:
         answer_hook(options["workspace"])
     except BaseException as error:
         watchdog.fail(mask(explain(error)))
-        warn(explain(error)) if not watchdog.can_deny else None
+        if not watchdog.can_deny:
+            warn(explain(error))
     return 0
 
 
 def check(options: Json, command: str) -> int:
     if options["shell"] and options["shell"] not in SHELLS:
         raise Fault(f"--shell must be one of {', '.join(SHELLS)}.")
-    project = Project(options["workspace"] or os.getcwd())
+    project = chosen_project(options)
     verdict = judge(command, SHELLS.get(options["shell"], project.dialect), project.root, project)
     print(verdict.word, reveal(f"because {mask(verdict.reason)}"))
     return 0
@@ -6235,12 +6323,20 @@ class Subcommand(NamedTuple):
     description: str
 
 
-FLAGS: dict[str, Callable[[str], Any]] = {
-    "workspace": str,
-    "shell": str,
-    "storage": str,
-    "backfill": int,
-    "interval": float,
+class Flag(NamedTuple):
+    """One that takes a value."""
+
+    placeholder: str
+    convert: Callable[[str], Any] = str
+    pattern: str = "(?s).+"
+
+
+FLAGS = {
+    "workspace": Flag("DIR"),
+    "shell": Flag("S"),
+    "storage": Flag("DIR"),
+    "backfill": Flag("N", int, "[0-9]{1,9}"),
+    "interval": Flag("S", float, r"[0-9]{0,6}\.?[0-9]{1,9}"),
 }
 SUBCOMMANDS = {
     "setup": Subcommand(setup, "", "remove", "Pair the bot and register vct with Copilot, or undo that"),
@@ -6250,17 +6346,9 @@ SUBCOMMANDS = {
         watch, "", "all storage backfill no-tools interval once dry-run list", "Mirror Copilot's chats to the phone"
     ),
     "hook": Subcommand(hook, "", "", "Answer one Copilot hook call from stdin"),
-    "run": Subcommand(
-        lambda options, text: use_from_terminal("run_command", options, command=text, reason="vct.py run"),
-        *("COMMAND", "", "Run a command through the gate, and exit with its code"),
-    ),
-    "notify": Subcommand(
-        lambda options, text: use_from_terminal("notify", options, message=text), "TEXT", "", "Send a message"
-    ),
-    "ask": Subcommand(
-        lambda options, text, *choices: use_from_terminal("ask_user", options, question=text, options=[*choices]),
-        *("QUESTION [OPTION...]", "", "Ask a question, and print the answer"),
-    ),
+    "run": Subcommand(run_from_terminal, "COMMAND", "", "Run a command through the gate, and exit with its code"),
+    "notify": Subcommand(notify_from_terminal, "TEXT", "", "Send a message"),
+    "ask": Subcommand(ask_from_terminal, "QUESTION [OPTION...]", "", "Ask a question, and print the answer"),
     "check": Subcommand(check, "COMMAND", "shell", "Print allow, ask or block, and why. Runs nothing"),
     "--accept-policy": Subcommand(accept_policy, "", "", "Accept the project's vct.toml, at a terminal"),
     "mode": Subcommand(mode, "[auto|away|desk]", "", "Show or set the mode"),
@@ -6274,8 +6362,8 @@ SUBCOMMANDS = {
 
 
 def synopsis(name: str) -> str:
-    values = {"storage": " DIR", "backfill": " N", "interval": " S", "shell": " S"}
-    flags = [f"[--{flag}{values.get(flag, '')}]" for flag in SUBCOMMANDS[name].flags.split()]
+    names = SUBCOMMANDS[name].flags.split()
+    flags = [f"[--{flag} {FLAGS[flag].placeholder}]" if flag in FLAGS else f"[--{flag}]" for flag in names]
     return " ".join([name, *flags, SUBCOMMANDS[name].operands]).strip()
 
 
@@ -6299,11 +6387,9 @@ def parse_arguments(arguments: list[str]) -> tuple[str, Json, list[str]]:
             words.append(argument)
         elif flag in FLAGS:
             value = value if has_value else next(rest, "")
-            if not re.fullmatch(
-                {"int": r"[0-9]{1,9}", "float": r"[0-9]{0,6}\.?[0-9]+"}.get(FLAGS[flag].__name__, "(?s).+"), value
-            ):
-                raise Fault(f"--{flag} needs a {'value' if FLAGS[flag] is str else 'number'} after it.")
-            options[flag] = [*options[flag], value] if flag == "storage" else FLAGS[flag](value)
+            if not re.fullmatch(FLAGS[flag].pattern, value):
+                raise Fault(f"--{flag} needs a {'value' if FLAGS[flag].convert is str else 'number'} after it.")
+            options[flag] = [*options[flag], value] if flag == "storage" else FLAGS[flag].convert(value)
             given.add(flag)
         else:
             options[flag] = True
@@ -6315,13 +6401,11 @@ def parse_arguments(arguments: list[str]) -> tuple[str, Json, list[str]]:
     wanted = SUBCOMMANDS[name].operands.split()
     fewest, most = sum(word[0] != "[" for word in wanted), len(operands) if "..." in str(wanted) else len(wanted)
     unknown = given - {"workspace", *SUBCOMMANDS[name].flags.split()}
-    if unknown or not fewest <= len(operands) <= most:
-        cause = (
-            f"--{min(unknown)} is not an option here."
-            if unknown
-            else "Put a text with spaces in quotes." * bool(operands)
-        )
-        raise Fault(f"{cause} Usage: python vct.py {synopsis(name)}".strip())
+    usage_line = f"Usage: python vct.py {synopsis(name)}"
+    if unknown:
+        raise Fault(f"--{min(unknown)} is not an option here. {usage_line}")
+    if not fewest <= len(operands) <= most:
+        raise Fault(f"Put a text with spaces in quotes. {usage_line}" if operands else usage_line)
     if options["workspace"] and name != "watch" and not os.path.isdir(options["workspace"]):
         raise Fault(f"--workspace {options['workspace']} is not a folder. Give the project's folder.")
     return name, options, operands
@@ -6340,8 +6424,8 @@ def leave(name: str) -> None:
             thread.join(max(0, deadline - time.monotonic()))
     while running and sys.platform != "win32" and time.monotonic() < deadline:
         time.sleep(0.01)
-    with contextlib.suppress(OSError):
-        os.remove(life_sign[-1].name) if life_sign else None
+    with contextlib.suppress(OSError, IndexError):
+        os.remove(life_sign[-1].name)
     if bot and name not in ("watch", "--deliver") and (has_mail(bot, "paced") or has_mail(bot, "urgent")):
         import subprocess
 
@@ -6373,4 +6457,9 @@ def main(arguments: "list[str] | None" = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys._getframe().f_back:  # started by a zipapp, a debugger or the like
+        main()
+    # Python holds a script's syntax tree, here half of all memory, until the script has ended. So it ends here, by an
+    # exception, and main runs as the handler of that.
+    sys.excepthook = lambda *_: main()
+    raise RuntimeError("not an error: this starts main")

@@ -106,8 +106,9 @@ class Copilot(Installed):
         self.phone.say("/away")
         process = self.copilot(*self.STEPS)
         self.follow_up()
-        waiting = suite.until(lambda: self.phone.find("waits for your next")[1:])[0]
-        self.phone.tap(waiting, "Done")
+        last = self.phone.message("Second reply")["message_id"]
+        cards = lambda: [card for card in self.phone.find("waits for your next", "Done") if card["message_id"] > last]  # noqa: E731
+        self.phone.tap(suite.until(cards)[0], "Done")
         self.assertEqual(self.finish(process)[0], 0)
 
     def test_the_ninth_prompt_reaches_the_chat(self):
