@@ -1614,6 +1614,17 @@ class Desk(Machine):
         self.assertEqual(self.client.text(request), "The owner answered: b")
         self.assertEqual(self.phone.message("Answered at the desk")["buttons"], {})
 
+    def test_forms_that_vs_code_leaves_on_the_screen_do_not_pile_up(self):
+        self.settings("desk_delay_s = 0.1")
+        for turn, forms in (("one", 1), ("one", 1), ("two", 2)):
+            self.approved(self.client, "echo a", meta={"vscode.requestId": turn})
+            self.assertEqual(len(self.client.find(method="elicitation/create")), forms)
+        self.client.answer(self.form(), {"action": "accept", "content": {"decision": "Approve"}})
+        seen, request = len(self.phone.messages), self.client.run("echo b", meta={"vscode.requestId": "two"})
+        self.phone.tap(self.next_card(seen), "❌")
+        self.assertRegex(self.client.text(request), "^denied:")
+        self.assertEqual(len(self.client.find(method="elicitation/create")), 3)
+
     def test_away_asks_the_phone_at_once_and_the_desk_decides_without_it(self):
         self.settings("desk_delay_s = 300")
         self.vct("mode", "away")
@@ -1939,6 +1950,13 @@ class ChatFiles(InProcess):
         )
         running = {**turn("a", "Go", "Hal", state=0), "modelState": {"value": 2}}
         self.assertEqual(self.items(json.dumps({"requests": [running]}).encode(), name="a.json"), [("prompt", "Go")])
+
+    def test_vcts_own_form_is_no_wait_at_the_editor(self):
+        form = {"kind": "questionCarousel", "source": {"type": "mcp", "serverLabel": "vct"}}
+        started = tool_part("1", "ls", isConfirmed={"type": 1})
+        for parts, waits in (([started, form], 0), ([form, started], 0), ([form, tool_part("2", "make")], 1)):
+            kinds = [kind for kind, _ in self.items(lines(snapshot(turn("a", "Go", *parts, state=4))))]
+            self.assertEqual(kinds.count("wait"), waits)
 
     def test_reported_shapes_of_the_event_log(self):
         glued = lines(said("cut off"))[:40] + lines(said("after a cut"))

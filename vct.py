@@ -4271,6 +4271,7 @@ class Server:
         self.has_roots = threading.Event()
         self.calls: dict[str, threading.Event] = {}  # by JSON of the request id; set to cancel
         self.awaited: dict[str, Callable[[Any], object]] = {}  # by the id of our own request
+        self.turns_with_dead_form: set[str] = set()
         self.writing = threading.Lock()
 
     def write(self, message: "Json | list[Json] | None") -> bool:
@@ -4394,8 +4395,11 @@ class Server:
             project = self.project_for(arguments.get("cwd") or arguments.get("path"))
             chat = member(params, "_meta", "vscode.conversationId") or os.environ.get("COPILOT_AGENT_SESSION_ID", "")
             forms = member(self.capabilities, "elicitation")
-            has_desk = isinstance(forms, dict) and ("form" in forms or not forms) and not is_unattended()
-            call = Call(params["name"], project, str(chat), self.editor_form if has_desk else None)
+            turn = str(member(params, "_meta", "vscode.requestId") or "")
+            has_forms = isinstance(forms, dict) and ("form" in forms or not forms)
+            has_desk = has_forms and not is_unattended() and turn not in self.turns_with_dead_form
+            desk = functools.partial(self.editor_form, turn) if has_desk else None
+            call = Call(params["name"], project, str(chat), desk)
             call.cancelled = cancelled
             note_chat(project, call.chat, state="working", process=this_process())
             calls.append(call)
@@ -4435,35 +4439,39 @@ class Server:
             ticker.join()
 
     @contextlib.contextmanager
-    def editor_form(self, form: Form) -> Iterator[None]:
+    def editor_form(self, turn: str, form: Form) -> Iterator[None]:
         """Editors can skip a form by themselves, so nothing is preset and only an explicit choice counts."""
 
         def on_result(result: Any) -> None:
             content = member(result, "content") if member(result, "action") == "accept" else None
-            choice, typed = member(content, "decision"), member(content, "answer")
-            note = member(content, "note") if isinstance(member(content, "note"), str) else ""
+            choice = member(content, name)
             if form.options is None and choice in ("Approve", "Deny"):
-                form.answer("approved" if choice == "Approve" else "denied", note if choice == "Deny" else "")
-            elif form.options is not None and (note or (isinstance(typed, str) and typed.strip())):
-                form.answer("approved", note or typed)
+                form.answer("approved" if choice == "Approve" else "denied", "")
+            elif form.options is not None and isinstance(choice, str) and choice.strip():
+                form.answer("approved", choice)
             else:
                 form.dismissed.set()
 
-        if form.options is None:
-            fields = {"decision": {"type": "string", "title": "Run it?", "enum": ["Deny", "Approve"]}}
+        if form.options is None:  # VS Code highlights the first choice
+            name, label, choices = "decision", "Run it?", ["Deny", "Approve"]
         else:
-            choices = {"enum": [scrubbed(option) for option in form.options]} if form.options else {}
-            fields = {"answer": {"type": "string", "title": "Your answer", **choices}}
-        params = {"message": form.text.for_desk(as_markdown=True)}
-        schema = {"requestedSchema": {"type": "object", "properties": fields, "required": [*fields]}}
-        request_id = self.request(
-            "elicitation/create", {**params, **schema}, lambda r: background(lambda: on_result(r))
-        )
+            name, label, choices = "answer", "Your answer", [scrubbed(option) for option in form.options]
+        field = {"type": "string", "title": label, **({"enum": choices} if choices else {})}
+        schema = {"type": "object", "properties": {name: field}, "required": [name]}
+        params = {"message": form.text.for_desk(as_markdown=True), "requestedSchema": schema}
+        request_id = self.request("elicitation/create", params, lambda result: background(lambda: on_result(result)))
         try:
             yield
         finally:
             if self.awaited.pop(request_id, None):
-                self.notify("cancelled", requestId=request_id, reason="Settled elsewhere")
+                self.withdraw_form(request_id, turn)
+
+    def withdraw_form(self, request_id: str, turn: str) -> None:
+        """VS Code leaves a withdrawn form on the screen. Lest they pile up, its turn gets no more until it is closed."""
+        if turn:
+            self.turns_with_dead_form.add(turn)
+            self.awaited[request_id] = lambda _: self.turns_with_dead_form.discard(turn)
+        self.notify("cancelled", requestId=request_id, reason="Settled elsewhere")
 
 
 def is_unattended() -> bool:
@@ -4495,7 +4503,7 @@ KEPT_FIELDS = set(
     toolSpecificData commandLine original command isConfirmed presentation subAgentInvocationId title isUsed type data
     id agentId parentToolCallId source isAutopilotContinuation toolRequests toolName arguments filePath file_path
     pattern query url question context cwd gitRoot permissionRequest fullCommandText resolvedByHook summary
-    retired""".split()
+    serverLabel retired""".split()
 )
 TOOL_DETAILS = ("command", "filePath", "path", "file_path", "pattern", "query", "url", "question")
 FENCE_AT_END = r"(?:^|\n) *(`{3,})[\w+#-]*\s*\Z"
@@ -4659,6 +4667,17 @@ def prompt_text(request: Json) -> str:
     return text_at(request, "message", "text") or text_at(request, "message") or parts
 
 
+def waits_only_for_vct(parts: list[Any]) -> bool:
+    """VS Code counts vct's own form as a wait, also once it is withdrawn. The phone has a card for that."""
+    asking = ("toolInvocationSerialized", "questionCarousel", "confirmation")
+    unanswered = [part for part in parts if member(part, "kind") in asking and not is_answered(part)]
+    return {(part["kind"], text_at(part, "source", "serverLabel")) for part in unanswered} == {("questionCarousel", "vct")}
+
+
+def is_answered(part: Any) -> bool:
+    return bool(member(part, "isConfirmed") or member(part, "isUsed"))
+
+
 def wait_text(parts: list[Any]) -> str:
     last = parts[-1] if parts else None
     asked = " ".join(filter(None, (text_at(last, "title"), text_at(last, "message"))))
@@ -4820,9 +4839,8 @@ class ChatFile:
             kind = "reply" if number == len(pieces) - 1 and state == "complete" else kind
             self.tell(Item(kind, f"{key}:{told + number}", text, ended, call))
         asks = member(parts[-1], "kind") == "confirmation" and not parts[-1].get("isUsed") if parts else False
-        if is_last and (state == "waiting" or asks):
-            answered = sum(bool(member(part, "isConfirmed") or member(part, "isUsed")) for part in parts)
-            self.tell(Item("wait", f"{key}:wait:{answered}", wait_text(parts), ended))
+        if is_last and (state == "waiting" or asks) and not waits_only_for_vct(parts):
+            self.tell(Item("wait", f"{key}:wait:{sum(map(is_answered, parts))}", wait_text(parts), ended))
         error = brief(text_at(request, "result", "errorDetails", "message"), 500)
         endings = {"cancelled": "⏹ The turn was cancelled.", "failed": f"❗ The turn failed. {error}"}
         if is_settled and not pieces[-1][1].strip() and not asks:  # "done" is written before the last text

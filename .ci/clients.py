@@ -85,6 +85,8 @@ class Copilot(Installed):
         self.watch()
         view = "^view$", {"path": str(suite.put(self.project / "notes.md", "text"))}
         self.finish(self.copilot(view, "All **done** ✓"))
+        self.phone.message("All done ✓")
+        print([(m["text"],m["silent"]) for m in self.phone.messages])
         self.assertEqual(
             (self.phone.message("All done ✓")["silent"], self.phone.message("Do the")["silent"]), (False, True)
         )
