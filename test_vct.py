@@ -355,10 +355,12 @@ class Client:
 
     def __init__(self, process):
         self.process, self.ids, self.received = process, itertools.count(1), []
-        self.reader = threading.Thread(
-            target=lambda: self.received.extend(map(json.loads, process.stdout)), daemon=True
-        )
+        self.reader = threading.Thread(target=self.read, daemon=True)
         self.reader.start()
+
+    def read(self):
+        with self.process.stdout as lines:
+            self.received.extend(map(json.loads, lines))
 
     def write(self, line):
         self.process.stdin.write((line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n")
@@ -1536,6 +1538,41 @@ class Gate(Machine):
         self.assertEqual(self.tool("Bash", {"command": "echo a"})[0], "ask")
         self.assertEqual(self.phone.calls, [])
 
+    def test_an_excluded_folder_stays_home_also_when_another_project_reaches_into_it(self):
+        self.settings('exclude = ["~/private", "~/my proj/hr"]\ntimeout_s = 5')
+        for path in (self.project / "hr" / "hidden", self.home / "private" / "hidden"):
+            put(path, "hidden")
+        client = self.serve()
+        for request in (client.run("echo hidden", cwd="hr"), client.run("more ../private/hidden")):
+            self.assertRegex(client.text(request), "^denied-error.*excluded")
+        self.assertEqual(self.tool("Write", {"path": "../private/hidden", "file_text": "x"})[0], "ask")
+        self.assertEqual(self.tool("Bash", {"command": "hidden"}, cwd=str(self.home / "private"))[0], "ask")
+        self.approved(client, "echo public")
+        self.watch()
+        self.phone.say("/log")
+        self.phone.message("[approved")
+        self.assertNotIn("hidden", self.phone.all_text())
+
+    def test_stop_right_behind_approve_runs_nothing(self):
+        client = self.serve()
+        request, card = client.run(self.sleeper()), self.phone.card()
+        with self.phone.lock:
+            self.phone.tap(card, "Approve")
+            self.phone.say("/stop")
+        self.assertRegex(client.text(request), "^cancelled|stopped")
+
+    def test_a_file_that_cannot_be_read_holds_up_no_update(self):
+        self.hook_answer(
+            self.start_hook("UserPromptSubmit", prompt="x", cwd=str(put(self.home / "b" / "a", "").parent))
+        )
+        patch = "import os; size = os.path.getsize; "
+        patch += "os.path.getsize = lambda path: size(path + '?' * (path.split(os.sep)[-2] == 'b')); "
+        put(self.home / "b" / "vct.toml", "")
+        client = self.serve(program=[*VCT[:-1], patch + VCT[-1]])
+        self.phone.say("/status")
+        self.assertRegex(self.approved(client, "echo a"), "^approved")
+        self.phone.message("Check the path")
+
     def test_answers_reach_the_right_question(self):
         client = self.serve()
         self.phone.say("a stray yes")
@@ -1624,6 +1661,11 @@ class Desk(Machine):
         self.phone.tap(self.next_card(seen), "❌")
         self.assertRegex(self.client.text(request), "^denied:")
         self.assertEqual(len(self.client.find(method="elicitation/create")), 3)
+
+    def test_the_card_follows_after_an_outage_while_the_form_is_open(self):
+        self.settings("desk_delay_s = 0")
+        self.phone.faults["sendMessage"] = ["drop"] * 4
+        self.assertRegex(self.approved(self.client, "echo a"), "^approved")
 
     def test_away_asks_the_phone_at_once_and_the_desk_decides_without_it(self):
         self.settings("desk_delay_s = 300")
@@ -1727,6 +1769,21 @@ class Network(Machine):
         self.assertIs(self.phone.message("tap again", "Approve"), card)
         self.phone.tap(card, "Approve")
         self.assertIn("exit code 0", client.text(request))
+
+    def test_a_poller_with_a_revoked_token_does_not_silence_the_others(self):
+        self.watch(TELEGRAM_BOT_TOKEN=TOKEN + "x")
+        until(lambda: self.phone.count("getUpdates"))
+        self.assertRegex(self.approved(self.serve(), "echo a"), "^approved")
+
+    def test_neither_a_cut_reply_nor_a_slow_network_at_exit_doubles_a_message(self):
+        self.phone.faults["sendMessage"] = ["cut"]
+        self.assertEqual(self.vct("notify", "once")[:2], (0, "sent\n"))
+        self.phone.one_way = 0.9
+        self.settings('block = ["make"]')
+        self.tool("Bash", {"command": "make"})
+        self.phone.message("blocked")
+        until(lambda: not self.sql("SELECT 1 FROM outbox"))
+        self.assertEqual(len(self.phone.messages), 2)
 
     def test_a_webhook_is_named_and_left_alone(self):
         self.phone.webhook = "https://example.org/hook"
@@ -1903,7 +1960,7 @@ class ChatFiles(InProcess):
             with open(path, "ab") as file:
                 file.write(chunk)
             chat.read()
-        chat.read(is_settled=True)
+        chat.read(is_quiet=True)
         return [(item.kind, item.text.strip()) for item in found]
 
     def test_what_a_reader_would_expect_of_a_response(self):
@@ -2136,10 +2193,12 @@ class Mirroring(Machine):
 
     def test_a_backlog_does_not_delay_an_approval_and_long_replies_are_whole(self):
         self.watch()
+        client = self.serve()
+        client.call("read_messages")
         words = [f"w{n:04}" for n in range(1500)]
         self.session("s", self.project, said("```py\n" + "\n".join(words) + "\n```"), said("huge " * 9000))
         self.phone.message("w0000")
-        self.serve().run("echo a")
+        client.run("echo a")
         card, document = self.phone.card(), self.phone.message("huge")
         self.assertLess(card["message_id"], document["message_id"])
         self.assertEqual(document["file"][1], (b"huge " * 9000).strip())
@@ -2173,6 +2232,16 @@ class Mirroring(Machine):
             self.vct("watch", "--once")
         self.assert_each_once("Appended", "Answered")
         self.assertIn("not a workspace", self.vct("watch", cwd=self.home)[2])
+
+    def test_a_long_chat_that_moved_into_an_excluded_folder_stays_home(self):
+        self.settings('exclude = ["~/private"]')
+        moved = event("session.resume", context={"cwd": str(self.home / "private")})
+        path = self.session("s", self.project, *[said("hidden " * 9000)] * 6, moved, said("hidden"))
+        self.watch("--all")
+        self.append(path, lines(said("hidden again")))
+        self.assert_never(lambda: self.phone.messages)
+        self.append(path, lines(event("session.context_changed", cwd=str(self.project)), said("Back")))
+        self.assert_each_once("Back")
 
     def test_a_remote_host_with_only_transcripts(self):
         (self.log.parent.parent / "workspace.json").unlink()
@@ -2245,6 +2314,7 @@ class Hook(Machine):
             ("read_file", {"filePath": "a/id_rsa"}),
             ("Glob", {"pattern": "../x/*"}),
         ]
+        calls += [("Grep", {"glob": glob}) for glob in (".en?", "{" + "a," * 30 + ".env}")]
         calls += [("Grep", {"pattern": "x", "paths": ["a", "../b"]}), ("grep_search", {"includePattern": "**/.env*"})]
         calls += [
             ("Edit", "*** Update File: a\n*** Move to: .git/hooks/x\n"),
@@ -2263,7 +2333,7 @@ class Hook(Machine):
         patch = "*** Begin Patch\n*** Update File: a.py\n-x\n+y\n"
         patch += "*** Update File: .env\n+COLOUR=purple\n+cHVycGxl=\n*** End Patch"
         card, decision = self.tapped("apply_patch", {"input": patch}, "❌")
-        self.assertRegex(card["text"], r"(?s)^✏️.*a\.py\n-x\n\+y.*\.env is a secret file\n\+COLOUR\n\(values")
+        self.assertRegex(card["text"], r"(?s)^✏️.*a\.py\n-x\n\+y.*\.env is a secret file\n\+COLOUR\n\(values.*unseen: 1")
         self.assertEqual(
             (decision, re.findall("purple|cHVy", json.dumps([self.phone.calls, self.audit()]))), ("deny", [])
         )
@@ -2283,6 +2353,7 @@ class Hook(Machine):
             self.home / ".copilot" / "hooks" / "vct.json",
             self.vct_home / "inbox" / ".." / "vct.toml",
         )
+        own += (self.vct_home / "inbox" / "a", self.home / ".copilot" / "instructions" / "vct.instructions.md")
         calls += [("Write", {"path": str(path), "file_text": "x"}) for path in own]
         calls += [("fetch_webpage", {"urls": [(self.vct_home / ".env").as_uri()]})]
         if not IS_WINDOWS:
@@ -2304,6 +2375,10 @@ class Hook(Machine):
         self.assertEqual(decisions()[:2], ["allow", "ask"])
         put(self.project / ".mcp.json", {"mcpServers": {"vct": {"command": "x"}}})
         self.assertEqual(decisions()[:2], ["ask", "ask"])
+        entry = {"command": sys.executable, "args": [str(self.vct_home / "vct.py"), "serve"]}
+        for extra, decision in (({}, "allow"), ({"envFile": "x.cfg"}, "ask")):
+            put(self.project / ".mcp.json", {"mcpServers": {"vct": {**entry, **extra}}})
+            self.assertEqual(decisions()[0], decision)
 
     def test_gate_settings_and_rules(self):
         self.settings('allow = ["ls"]\nblock = ["make"]')
@@ -2461,6 +2536,22 @@ class TalkingBack(Machine):
         self.queued("for alpha", reply_to=self.tapped("Bash", {"command": "ls"}, session_id="a")[0])
         self.assertEqual([self.hook_answer(self.stop(session_id=chat))[1] for chat in "ab"], ["for alpha", "for beta"])
 
+    def test_what_lay_at_telegram_does_not_land_on_a_newer_chat(self):
+        self.typed("Alpha", session_id="a")
+        self.sql("UPDATE chats SET began = began - 900, seen = seen - 900, state = 'idle'")
+        self.phone.say("for alpha", age=600)
+        self.phone.say("/away", age=600)
+        self.typed("Beta", session_id="b")
+        self.assertEqual(self.hook_answer(self.stop(session_id="b")), ("pass", ""))
+        self.assertEqual(list(self.phone.message("Which chat")["buttons"]), ["my proj · Beta", "my proj · Alpha"])
+        self.phone.message("/away does not count")
+
+    def test_a_late_answer_says_which_question_it_is_for(self):
+        client = self.serve()
+        self.assertRegex(client.call("ask_user", question="Delete it?", timeout_s=1), "^denied-timeout")
+        self.phone.say("yes", reply_to=self.phone.message("Delete it?"))
+        self.assertRegex(client.call("read_messages", wait_s=20), "late answer.*Delete it.*\nyes")
+
     def test_a_prompt_that_nobody_takes_is_reported_and_never_delivered(self):
         self.typed("work")
         self.phone.say("from last night", age=20_000)
@@ -2569,9 +2660,12 @@ class TalkingBack(Machine):
     def test_diff(self):
         put(self.project / "a.py", "")
         put(self.project / ".env", "")
+        put(self.project / "hr" / "pay", "")
+        self.settings('exclude = ["~/my proj/hr"]')
         subprocess.run("git init -q && git add .", shell=True, cwd=self.project, env=self.env, check=True)
         put(self.project / "a.py", "password = 'abcd1234'\n")
         put(self.project / ".env", "COLOUR=purple\n")
+        put(self.project / "hr" / "pay", "purple\n")
         self.watch()
         self.phone.say("/diff")
         text = self.phone.message("git diff")["text"]
@@ -2628,7 +2722,13 @@ class TalkingBack(Machine):
 
     def test_scheduled_prompts(self):
         watcher = self.start_agent()
-        for text in ("/cron add daily 09:00 tidy up", "/cron add soon x", "/heartbeat 1h", "/cron"):
+        for text in (
+            "/cron add daily 09:00 tidy up",
+            "/cron add soon x",
+            "/heartbeat 1h",
+            "/heartbeat 2 hours",
+            "/cron",
+        ):
             self.phone.say(text)
         listing = self.phone.message("1. daily 09:00: tidy up", "Pause 1")
         self.phone.message("A schedule is like")

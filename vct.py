@@ -123,6 +123,16 @@ def write_file(path: str, data: bytes) -> None:
             os.remove(draft)
 
 
+def checksum(text: str) -> int:
+    import zlib
+
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def nothing(*_: object) -> None:
+    """For a callback that is not needed."""
+
+
 def new_id() -> str:
     return os.urandom(8).hex()
 
@@ -273,6 +283,7 @@ class Project:
         if self.bounded and self.root != os.path.realpath(home()):
             self.add_own_file(read_settings(os.path.join(self.root, "vct.toml"), trusted=False))
         self.name: str = self.settings["project_name"] or os.path.basename(self.root) or self.root
+        self.excluded_folders = [os.path.realpath(os.path.expanduser(each)) for each in self.settings["exclude"]]
         self.excluded = self.excludes(self.root)
         self.dialect = SHELLS[self.settings["shell"] or ("powershell" if sys.platform == "win32" else "sh")]
 
@@ -297,8 +308,7 @@ class Project:
         return self.bounded and is_within(real_path, self.root)
 
     def excludes(self, real_path: str) -> bool:
-        folders = (os.path.realpath(os.path.expanduser(folder)) for folder in self.settings["exclude"])
-        return any(is_within(real_path.lower(), folder.lower()) for folder in folders)
+        return any(is_within(real_path.lower(), folder.lower()) for folder in self.excluded_folders)
 
 
 # ==== 3. Shell lexing =================================================================================================
@@ -701,6 +711,9 @@ class Script:
 # ==== 4. Policy =======================================================================================================
 
 
+UNACCEPTED = "would allow it; see --accept-policy"
+
+
 class Verdict(NamedTuple):
     word: str  # "block", "allow" or "ask"; at the gate also "reject" (cannot be shown) and "pass" (not gated)
     reason: str
@@ -733,7 +746,7 @@ def judge(command: str, dialect: str, folder: "str | None", project: Project) ->
         if not doubt and rule in project.settings["allow"]:
             return Verdict("allow", f'it matches the allow rule "{rule}"')
         if not doubt:
-            return Verdict("ask", f'the unaccepted project rule "{rule}" would allow it; see --accept-policy')
+            return Verdict("ask", f'the unaccepted project rule "{rule}" {UNACCEPTED}')
     return Verdict("ask", doubt or "no allow rule covers it")
 
 
@@ -974,6 +987,21 @@ def hook_files() -> list[str]:
     return sorted({usual, copilot_home("hooks", "vct.json")})
 
 
+def instruction_files() -> list[str]:
+    folders = [os.path.dirname(os.path.dirname(path)) for path in hook_files()]
+    return [os.path.join(folder, "instructions", "vct.instructions.md") for folder in folders]
+
+
+def server_files() -> dict[str, str]:
+    """Each user-level MCP configuration, with the name of its list of servers."""
+    folders = [folder for folder in editor_folders() if os.path.isdir(folder)] or editor_folders()[:1]
+    for profiles in [os.path.join(folder, "profiles") for folder in folders]:
+        with contextlib.suppress(OSError):
+            folders += sorted(entry.path for entry in os.scandir(profiles) if entry.is_dir())
+    files = {os.path.join(folder, "mcp.json"): "servers" for folder in folders}
+    return {**files, copilot_home("mcp-config.json"): "mcpServers"}
+
+
 def own_source() -> str:
     """The running vct.py, or the zipapp that holds it."""
     path = os.path.abspath(__file__)
@@ -998,8 +1026,7 @@ def own_homes(folder: str) -> set[str]:
 
 def own_files() -> set[str]:
     """The running program and its registration, as comparable paths."""
-    paths = [own_source(), *hook_files(), copilot_home("mcp-config.json")]
-    paths += [os.path.join(folder, "mcp.json") for folder in editor_folders() if os.path.isdir(folder)]
+    paths = [own_source(), *hook_files(), *instruction_files(), *server_files()]
     return {spelling for path in paths for spelling in spellings(path)}
 
 
@@ -1086,16 +1113,30 @@ def is_secret_file(path: str) -> bool:
     return bool(re.search(SECRET_FILE, path.lower().replace("\\", "/").rstrip(". ")[-300:], re.VERBOSE))
 
 
-def names_secret_file(command: str, folder: str) -> bool:
-    """Whether a secret file appears anywhere in a command: as a name, a pattern or the target of a link."""
+def may_be_secret_file(pattern: str) -> bool:
+    """The same for a pattern that aims at one. `*` aims at nothing in particular."""
+    name = posixpath.basename(pattern)[:40]
+    if not re.search(r"[*?\[]", name) or name in ("*", "**", "*.*"):
+        return is_secret_file(pattern)
     import fnmatch
 
+    return is_secret_file(pattern.replace("*", "")) or any(fnmatch.fnmatch(each, name) for each in (".env", "id_rsa"))
+
+
+def names_secret_file(command: str, folder: str) -> bool:
+    """Whether a secret file appears anywhere in a command: as a name, a pattern or the target of a link."""
     for name in set(re.findall(r"[\w.*?/\\~\[\]-]+", command + " " + re.sub(r"""['"\\^`]""", "", command))):
-        path, pattern = os.path.join(folder, name), posixpath.basename(name)[:40]
-        is_pattern = pattern.strip("*") and any(fnmatch.fnmatch(known, pattern) for known in (".env", "id_rsa"))
-        if is_pattern or is_secret_file(name) or (os.path.exists(path) and is_secret_file(os.path.realpath(path))):
+        path = os.path.join(folder, name)
+        if may_be_secret_file(name) or (os.path.exists(path) and is_secret_file(os.path.realpath(path))):
             return True
     return False
+
+
+def paths_in(command: str, dialect: str, folder: "str | None") -> Iterator[str]:
+    """The folders that a command would run in, and the paths that it certainly names."""
+    for step, cwd in steps_with_folders(Script(command, dialect), folder):
+        words = step.command.words + [word for operator, word in step.command.redirects if "<<" not in operator]
+        yield from (path for path in [cwd, *operand_paths(step, cwd, words)] if path and "\0" not in path)
 
 
 def why_not_plain(command: str, script: Script) -> str:
@@ -1947,7 +1988,7 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def recent_history(count: int) -> list[str]:
+def recent_history(count: int, is_shown: Callable[[Json], bool] = bool) -> list[str]:
     """The latest requests in the audit log, each on one line with what became of it."""
     requests: dict[str, Json] = {}
     with contextlib.suppress(FileNotFoundError), open(home("audit.jsonl"), "rb") as file:
@@ -1957,7 +1998,7 @@ def recent_history(count: int) -> list[str]:
                 entry = json.loads(line)
                 requests[entry["id"]] = {**entry, **requests.get(entry["id"], {})}
     lines = []
-    for entry in list(requests.values())[-count:]:
+    for entry in list(filter(is_shown, requests.values()))[-count:]:
         what = str(entry.get("command") or entry.get("subject", "")).replace("\n", " ↵ ")
         fate = [entry.get("decision", "undecided"), entry.get("outcome"), entry.get("note")]
         row = f"{entry.get('time')}  {entry.get('project', '')}  [{', '.join(map(str, filter(None, fate)))}]  {what}"
@@ -1967,6 +2008,26 @@ def recent_history(count: int) -> list[str]:
 
 # ==== 9. Store ========================================================================================================
 
+# The table `facts` holds small values that expire, under these keys:
+#   installation              the prefix of this machine's buttons
+#   mode, mode-set            the mode, and when the owner last showed which one they want
+#   offset:BOT, polled:BOT    the next update to fetch, and when a poll last worked
+#   deaf:TOKEN                why polling with that token (a checksum of it) cannot work
+#   pace, hold                when the paced lane may send next, and when a 429 ends
+#   message:BOT:ID            the Target of a message, for replies to it
+#   offer:ID, output:REQUEST  what a button stands for; a command's full output
+#   grant:HASH, job:ID        "Allow for an hour"; a scheduled prompt
+#   watcher:PROCESS           what a `watch` serves
+#   since:SCOPE, cursor:...   where history ends for a mirror, and how far it has read each file
+#   conversation:ROOT, model:ROOT, started:CHAT, muted:CHAT   about the agent that `watch` starts
+#   handed:CHAT               the prompt that a Stop hook has just handed over
+#   once:...                  see Store.is_first
+#
+# Columns that do not explain themselves:
+#   requests  sends: how often its card was sent; stop: the owner wants it ended; options: each button's answer
+#   inbox     process: who downloads its `file`, or, once that is empty, who hands it over
+#   chats     took_part: the phone did, in this turn; moved: its shell changed folder; continued: Stop hooks in a row
+#   ledger    twins: the sources in which this item was seen
 STORE_VERSION = 1
 SCHEMA = """
 CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT, expires REAL);
@@ -1977,12 +2038,12 @@ CREATE TABLE requests (
 CREATE INDEX requests_by_state ON requests (state);
 CREATE TABLE outbox (
     id INTEGER PRIMARY KEY AUTOINCREMENT, bot TEXT, lane TEXT, method TEXT, head TEXT, body TEXT, options TEXT,
-    target TEXT, file_name TEXT, file_data BLOB, expires REAL);
+    rings INT, target TEXT, file_name TEXT, file_data BLOB, expires REAL);
 CREATE TABLE inbox (
     id INTEGER PRIMARY KEY AUTOINCREMENT, bot TEXT, message_id INT, root TEXT, chat TEXT, text TEXT, file TEXT,
     process TEXT DEFAULT '', expires REAL);
 CREATE TABLE chats (
-    root TEXT, id TEXT, project TEXT, seen REAL, title TEXT DEFAULT '', state TEXT DEFAULT 'idle',
+    root TEXT, id TEXT, project TEXT, began REAL, seen REAL, title TEXT DEFAULT '', state TEXT DEFAULT 'idle',
     process TEXT DEFAULT '', took_part INT DEFAULT 0, moved INT DEFAULT 0, continued INT DEFAULT 0,
     resumable INT DEFAULT 0, PRIMARY KEY (root, id));
 CREATE TABLE ledger (
@@ -2016,16 +2077,25 @@ class Store:
         with wait_for_lock("store", 10):
             os.close(private(path, os.O_CREAT | os.O_RDWR))
             connection = sqlite3.connect(path, timeout=5, isolation_level=None, check_same_thread=False)
-            connection.row_factory = sqlite3.Row
-            version = connection.execute("PRAGMA user_version").fetchone()[0]
-            if version > STORE_VERSION:
-                raise Fault(f"{path} is from a newer vct. Upgrade this copy of vct.py.")
-            connection.execute("PRAGMA synchronous = NORMAL")
-            if not version:
-                connection.execute("PRAGMA journal_mode = WAL")
-                connection.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {STORE_VERSION}; COMMIT;")
+            try:
+                self.prepare(connection)
+            except BaseException:
+                connection.close()  # Windows cannot delete an open file
+                raise
         self.connection, self.identity = connection, (path, os.stat(path).st_ino)
         return connection
+
+    def prepare(self, connection: "sqlite3.Connection") -> None:
+        import sqlite3
+
+        connection.row_factory = sqlite3.Row
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > STORE_VERSION:
+            raise Fault(f"{home('state.db')} is from a newer vct. Upgrade this copy of vct.py.")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        if not version:
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {STORE_VERSION}; COMMIT;")
 
     def use_memory(self) -> None:
         """Remember nothing from here on. Only which chat belongs to which project is taken along."""
@@ -2033,8 +2103,7 @@ class Store:
 
         chats = self.run("SELECT * FROM chats") if os.path.exists(home("state.db")) else []
         self.connection, self.identity = sqlite3.connect(":memory:", isolation_level=None), None
-        self.connection.row_factory = sqlite3.Row
-        self.connection.executescript(SCHEMA)
+        self.prepare(self.connection)
         for row in chats:
             self.insert("chats", **row)
 
@@ -2141,6 +2210,7 @@ def is_alive(process: str) -> bool:
 PACE_S = 1.2  # between paced messages, after a burst of two
 workers: set[threading.Thread] = set()
 senders: set[Bot] = set()  # those that this process queued something for
+under_way: set[int] = set()  # the threads that are sending a message from the outbox
 closing = threading.Event()  # this process is about to end
 
 
@@ -2183,6 +2253,8 @@ def stop_on_signals() -> None:
     for name in ("SIGTERM", "SIGINT", "SIGHUP"):
         if hasattr(signal, name):  # set from another thread, as this one may be holding the event's lock
             signal.signal(getattr(signal, name), lambda *_: _thread.start_new_thread(closing.set, ()))
+    if sys.platform != "win32":  # suspended, a poller would keep its lock and leave every window deaf
+        signal.signal(signal.SIGTSTP, nothing)
 
 
 def button(label: str, action: str, *args: object) -> Json:
@@ -2209,13 +2281,12 @@ def send_now(bot: Bot, text: Text, options: Json, target: "Target | None", file:
 
 def post(bot: Bot, text: Text, options: Json, target: "Target | None" = None, file: "File | None" = None) -> None:
     """Queue an urgent message."""
-    queue(bot, "urgent", "send", options, target, body=text.dump(), **file_columns(file))
+    queue(bot, "urgent", "send", options, target, body=text.dump(), rings=True, **file_columns(file))
 
 
 def post_paced(bot: Bot, head: Text, body: Text, target: Target, ring: bool, file: "File | None" = None) -> None:
     """Queue a message that may be merged with its neighbours under the same head."""
-    options = {} if ring else {"disable_notification": True}
-    queue(bot, "paced", "send", options, target, head=head.dump(), body=body.dump(), **file_columns(file))
+    queue(bot, "paced", "send", {}, target, head=head.dump(), body=body.dump(), rings=ring, **file_columns(file))
 
 
 def file_columns(file: "File | None") -> Json:
@@ -2265,7 +2336,7 @@ def merged(rows: list[Row]) -> tuple[Text, list[Row]]:
             continue
         body = Text.load(row["body"])
         fits = units(text.text + body.text) + 2 <= MAX_MESSAGE and len(text.styles + body.styles) <= MAX_STYLES
-        if row["file_name"] or not fits or (len(rows) < 8 and "{}" in (row["options"], taken[-1]["options"])):
+        if row["file_name"] or not fits or (len(rows) < 8 and (row["rings"] or taken[-1]["rings"])):
             break
         text.add("\n\n").extend(body)
         taken.append(row)
@@ -2284,8 +2355,10 @@ def deliver_next(bot: Bot, lane: str) -> float:
             for request in store.run("SELECT * FROM requests WHERE id = ?", row["body"]):
                 deliver_card(bot, request)
         elif row["method"] == "send":
+            under_way.add(threading.get_ident())
             text, taken = merged(rows)
-            options = {} if any(each["options"] == "{}" for each in taken) else options
+            if not any(each["rings"] for each in taken):
+                options["disable_notification"] = True
             target, file = json.loads(row["target"]), File(row["file_name"], row["file_data"])
             send_now(bot, text, options, Target(*target) if target else None, file if file.name else None)
         else:
@@ -2306,14 +2379,21 @@ def has_mail(bot: Bot, lane: str) -> bool:
     return bool(store.one("SELECT 1 FROM outbox WHERE bot = ? AND lane = ?", bot.key, lane))
 
 
+def should_deliver(bot: Bot, lane: str) -> bool:
+    """A process that is ending starts no new message: cut off halfway, that would be sent again."""
+    first = store.one("SELECT method FROM outbox WHERE bot = ? AND lane = ? ORDER BY id LIMIT 1", bot.key, lane)
+    return bool(first) and not (closing.is_set() and first["method"] == "send")
+
+
 def deliver(bot: Bot, lane: str, tries: float = 1e9) -> None:
     """Empty a lane. One process at a time sends from it, which keeps the order and sends nothing twice."""
     failures = 0
-    while has_mail(bot, lane) and not (closing.is_set() and lane == "paced"):
-        lock, pause = try_lock(f"{lane}-{bot.key}"), 0.05
+    while should_deliver(bot, lane):
+        lock = try_lock(f"{lane}-{bot.key}")
         try:
             with lock or contextlib.nullcontext():
-                pause, failures = deliver_next(bot, lane) if lock else pause, 0
+                pause = deliver_next(bot, lane) if lock else 0.05
+            failures = 0
         except BotError as error:
             failures += 1
             if failures >= tries or closing.is_set():
@@ -2321,6 +2401,8 @@ def deliver(bot: Bot, lane: str, tries: float = 1e9) -> None:
             if failures == 3:
                 warn(f"{error} Messages are kept until it works again.")
             pause = min(0.25 * 2 ** min(failures, 9), 5 if error.is_passing else MINUTE)
+        finally:
+            under_way.discard(threading.get_ident())
         time.sleep(pause)
 
 
@@ -2331,7 +2413,7 @@ def deliver_soon(bot: "Bot | None") -> None:
     """See to it that a thread empties each lane. With nothing to send, no thread runs."""
 
     def courier(bot: Bot, lane: str, on_duty: threading.Lock) -> None:
-        while has_mail(bot, lane) and not (closing.is_set() and lane == "paced") and on_duty.acquire(blocking=False):
+        while should_deliver(bot, lane) and on_duty.acquire(blocking=False):
             try:
                 deliver(bot, lane)
             finally:
@@ -2692,8 +2774,8 @@ class WindowsJob:
 
 # ==== 12. Requests, chats and the inbox ===============================================================================
 #
-# A request is "open" until one atomic write makes it "decided". "noting" is a denial that waits for its note.
-# An approved command is then "running". In the end each is "closed".
+# A request is "new". If the owner is asked, it is "open" until one atomic write makes it "decided"; "noting" is a
+# denial that waits for its note. An approved command is then "running". In the end each request is "closed".
 
 MODES = {"auto": 0, "away": 8 * HOUR, "desk": HOUR}  # and how long each lasts
 PROMPT_LIFETIME_S = 30 * MINUTE
@@ -2706,6 +2788,7 @@ def current_mode() -> str:
 
 def set_mode(mode: str, age: float = 0) -> None:
     store.put("mode", mode, MODES[mode] - age)
+    store.put("mode-set", time.time() - age, HOUR)
 
 
 def find_request(request: str) -> Row:
@@ -2721,10 +2804,14 @@ def settle(request: str, decision: str, who: str, answer: str = "") -> bool:
     """Give a request its one decision. False if it has one already."""
     with store.transaction():
         row = find_request(request)
-        is_note = row and row["state"] == "noting" and decision != "approved"
-        if not (is_note or (row and row["state"] == "open" and (not who or time.time() < row["expires"]))):
+        state = row["state"] if row else "gone"
+        if state == "noting" and decision == "approved":
             return False
-        decision, who = ("denied", "phone") if is_note and decision != "cancelled" else (decision, who)
+        if state == "noting" and decision != "cancelled":  # denied it is, whether or not a note came in time
+            decision, who = "denied", "phone"
+        is_late = state == "open" and who in ("phone", "desk") and time.time() >= row["expires"]
+        if is_late or state not in ("open", "noting"):
+            return False
         store.update("requests", {"id": request}, state="decided", decision=decision, who=who, answer=answer)
         return True
 
@@ -2740,7 +2827,7 @@ def show(bot: "Bot | None", request: str, footer: Text, buttons: Keyboard, **col
 def note_chat(project: Project, chat: str, **columns: Any) -> None:
     """Record that a chat is there. Its state is "working", "waiting" for a prompt, or "idle"."""
     with store.transaction():
-        store.run("INSERT OR IGNORE INTO chats (root, id) VALUES (?, ?)", project.root, chat)
+        store.run("INSERT OR IGNORE INTO chats (root, id, began) VALUES (?, ?, ?)", project.root, chat, time.time())
         name = "" if project.excluded else project.name
         store.update("chats", {"root": project.root, "id": chat}, project=name, seen=time.time(), **columns)
 
@@ -2861,11 +2948,12 @@ def prune() -> None:
 #
 # Each update is handled inside the transaction that stores its offset, so it takes effect exactly once.
 
+TAP_LIFETIME_S = 150  # Telegram keeps a tap no longer
 HEARTBEAT_OK = "HEARTBEAT_OK"
 HEARTBEAT_PROMPT = "Check whether anything in this project needs attention, following HEARTBEAT.md if there is one."
 
 
-class Order(NamedTuple):
+class Incoming(NamedTuple):
     """A message from the owner."""
 
     bot: Bot
@@ -2883,10 +2971,10 @@ class Order(NamedTuple):
             options = keyboard(buttons or []) if part is parts[-1] else {}
             post(self.bot, part, {**replying_to(self.message["message_id"]), **options}, self.target)
 
-    def follows(self, request: Row) -> bool:
+    def was_written_after(self, request: Row) -> bool:
         """Whether the request existed when this was written. Telegram's own clock and ids decide where they can."""
         if not request["sends"]:  # it was never put to the phone; dates are in whole seconds
-            return bool(request["created"] < self.message["date"] + (request["state"] == "running"))
+            return bool(request["created"] < self.message["date"] + (1 if request["state"] == "running" else 0))
         card = (request["message_date"], request["message_id"])
         return bool(request["message_id"] and (self.message["date"], self.message["message_id"]) > card)
 
@@ -2917,6 +3005,20 @@ def redeem(offer: str) -> Any:
 # ---- Answers and prompts
 
 
+def chat_choice(row: Row) -> tuple[str, Target]:
+    return f"{row['project']} · {row['title'] or row['id'][:8] or 'chat'}", Target(row["root"], row["id"])
+
+
+def with_earlier_chats(choices: list[tuple[str, Target]], written: float) -> list[tuple[str, Target]]:
+    """A message that lay at Telegram for a while may be meant for a chat of that time, and not for a newer one."""
+    query = "SELECT * FROM chats WHERE project != '' AND began < ? AND seen > ? ORDER BY seen DESC"
+    earlier = store.run(query, written + 1, written - HOUR)
+    for _, target in choices:
+        if any(row["root"] == target.root and (target.chat in ("", row["id"]) or not row["id"]) for row in earlier):
+            return choices
+    return choices + [chat_choice(row) for row in earlier]
+
+
 def chat_choices() -> list[tuple[str, Target]]:
     """Who could take a prompt: the active chats; else an agent that `watch` starts; else a recent project."""
     active, choices = active_chats(), []
@@ -2926,7 +3028,7 @@ def chat_choices() -> list[tuple[str, Target]]:
         if has_unnamed and len(named) < 2:  # a client that names no chat may well be that same chat
             choices.append((row["project"], Target(row["root"])))
         elif row["id"]:
-            choices.append((f"{row['project']} · {row['title'] or row['id'][:8]}", Target(row["root"], row["id"])))
+            choices.append(chat_choice(row))
     return list(dict.fromkeys(choices)) or agent_choices() or project_choices()
 
 
@@ -2941,20 +3043,27 @@ def project_choices() -> list[tuple[str, Target]]:
     return list({row["root"]: (row["project"], Target(row["root"])) for row in rows}.values())
 
 
-def on_text(order: Order) -> None:
+def on_text(incoming: Incoming) -> None:
     """An answer to a question that was open when it was typed; else a prompt."""
-    asking = [row for row in live_requests(order.bot, "open", "noting") if row["message_id"] and order.follows(row)]
+    asking = [
+        row
+        for row in live_requests(incoming.bot, "open", "noting")
+        if row["message_id"] and incoming.was_written_after(row)
+    ]
     asking = [row for row in asking if row["kind"] == "question" or row["state"] == "noting"]
-    if order.target:
-        asking = [row for row in asking if row["id"] == order.target.request]
-    if not asking or not order.message.get("text"):
-        return on_prompt(order)
+    if incoming.target:
+        asking = [row for row in asking if row["id"] == incoming.target.request]
+    quoted = find_request(incoming.target.request) if incoming.target and not asking else None
+    if quoted and quoted["kind"] == "question" and quoted["decision"] != "approved" and incoming.text:
+        incoming = incoming._replace(text=f"(A late answer to your question: {quoted['summary']})\n{incoming.text}")
+    if not asking or not incoming.message.get("text"):
+        return on_prompt(incoming)
     choices = [(f"{row['project']} · {row['summary']}", Target(row["root"], row["chat"], row["id"])) for row in asking]
-    target = order.choose("Several are open. Which one does this answer?", choices)
+    target = incoming.choose("Several are open. Which one does this answer?", choices)
     if target and find_request(target.request)["state"] == "noting":
-        settle(target.request, "denied", "phone", order.text if order.text != "-" else "")
-    elif target and not settle(target.request, "approved", "phone", order.text):
-        order.reply("That question has expired. Send this again to pass it on as a prompt.")
+        settle(target.request, "denied", "phone", incoming.text if incoming.text != "-" else "")
+    elif target and not settle(target.request, "approved", "phone", incoming.text):
+        incoming.reply("That question has expired. Send this again to pass it on as a prompt.")
 
 
 def attachment(message: Json) -> Json:
@@ -2968,42 +3077,49 @@ def attachment(message: Json) -> Json:
     return {}
 
 
-def on_prompt(order: Order) -> None:
-    file, choices, message_id = attachment(order.message), chat_choices(), order.message["message_id"]
-    if not order.text and not file:
+def on_prompt(incoming: Incoming) -> None:
+    file, choices, message_id = attachment(incoming.message), chat_choices(), incoming.message["message_id"]
+    if not incoming.text and not file:
         raise Fault("vct passes on text, photos, documents and voice notes, but not this.")
-    if order.age > PROMPT_LIFETIME_S:
-        raise Fault(f"This message was not delivered: nothing listened for {duration(order.age)}. Send it again.")
-    if not order.target and not choices:
+    if incoming.age > PROMPT_LIFETIME_S:
+        raise Fault(f"This message was not delivered: nothing listened for {duration(incoming.age)}. Send it again.")
+    if not incoming.target and not choices:
         raise Fault("This message was not delivered: no chat is open. /help tells how to start one from here.")
-    target = order.target or order.choose("Not delivered yet. Which chat is this for?", choices)
+    if incoming.age > 10:
+        choices = with_earlier_chats(choices, incoming.message["date"])
+    target = incoming.target or incoming.choose("Not delivered yet. Which chat is this for?", choices)
     if not target:
         return
-    columns = {"text": order.text, "file": json.dumps(file) if file else "", "root": target.root, "chat": target.chat}
-    expires = time.time() - order.age + PROMPT_LIFETIME_S
-    store.insert("inbox", bot=order.bot.key, message_id=message_id, expires=expires, **columns)
-    store.put(f"message:{order.bot.key}:{message_id}", Target(target.root, target.chat), 7 * DAY)
-    react(order.bot, message_id, "👀")
+    columns = {
+        "text": incoming.text,
+        "file": json.dumps(file) if file else "",
+        "root": target.root,
+        "chat": target.chat,
+    }
+    expires = time.time() - incoming.age + PROMPT_LIFETIME_S
+    store.insert("inbox", bot=incoming.bot.key, message_id=message_id, expires=expires, **columns)
+    store.put(f"message:{incoming.bot.key}:{message_id}", Target(target.root, target.chat), 7 * DAY)
+    react(incoming.bot, message_id, "👀")
     is_heard = any(row["root"] == target.root and target.chat in ("", row["id"]) for row in active_chats())
     if not is_heard and not any(choice.root == target.root for _, choice in agent_choices()):
-        order.reply(f"That chat is not working now. This waits for it for {duration(expires - time.time())}.")
+        incoming.reply(f"That chat is not working now. This waits for it for {duration(expires - time.time())}.")
 
 
 # ---- Phone commands
 
 
-def list_pending(order: Order) -> None:
-    rows = [row for row in live_requests(order.bot, "open") if row["message_id"] and row["kind"] != "prompt"][:20]
+def list_pending(incoming: Incoming) -> None:
+    rows = [row for row in live_requests(incoming.bot, "open") if row["message_id"] and row["kind"] != "prompt"][:20]
     text = Text("Waiting for you:" if rows else "Nothing is waiting.")
     for row in rows:
         text.add("\n❓ " if row["kind"] == "question" else "\n• ").add(brief(row["project"]), "bold").add(" ")
         text.name(row["summary"])
     offer = remember([row["id"] for row in rows if row["kind"] != "question"])
     buttons = [button("✅ Approve all", "all", offer, "approved"), button("❌ Deny all", "all", offer, "denied")]
-    order.reply(text, [buttons] if any(row["kind"] != "question" for row in rows) else [])
+    incoming.reply(text, [buttons] if any(row["kind"] != "question" for row in rows) else [])
 
 
-def show_status(order: Order) -> None:
+def show_status(incoming: Incoming) -> None:
     text = Text("Mode: ").add(current_mode(), "bold")
     buttons = [[button(mode.title(), "mode", mode) for mode in MODES]]
     for name, target in project_choices()[:10]:
@@ -3012,84 +3128,101 @@ def show_status(order: Order) -> None:
             text.add(f"\n💬 {row['state']} ").name(row["title"])
         try:
             settings = Project(target.root).settings
-        except Fault as error:
-            text.add(f"\n⚠️ {error}")
+        except (Fault, OSError) as error:
+            text.add(f"\n⚠️ {explain(error)}")
             continue
         for name, value in settings.items():
             if value not in ("", []) and name != "exclude":
                 text.add(f"\n{name} = ").name(brief(json.dumps(value, ensure_ascii=False), 300))
-    for row in live_requests(order.bot, "running", "open"):
+    for row in live_requests(incoming.bot, "running", "open"):
         text.add("\n\n▶️ Running in " if row["state"] == "running" else "\n\n⏳ Waiting in ")
         text.add(brief(row["project"]) + ": ").name(row["summary"])
     for number, (key, grant) in enumerate(list(store.all("grant").items())[-30:], 1):
         text.add(f"\n\n⏱ {number}. Allowed in {brief(grant['project'])} until ").clock(grant["until"]).add(": ")
         text.name(grant["summary"])
         buttons.append([button(f"Revoke {number}: {grant['summary']}", "revoke", key)])
-    order.reply(text, buttons)
+    incoming.reply(text, buttons)
 
 
-def stop_all(order: Order) -> None:
-    rows = [row for row in live_requests(order.bot, "running", "open", "noting") if order.follows(row)]
+def stop_all(incoming: Incoming) -> None:
+    rows = live_requests(incoming.bot, "new", "open", "noting", "decided", "running")
+    rows = [row for row in rows if incoming.was_written_after(row)]
     for row in rows:
         store.update("requests", {"id": row["id"]}, stop=1)
         settle(row["id"], "cancelled", "phone")
     query = "SELECT * FROM inbox WHERE bot = ? AND process = '' AND message_id < ?"
-    prompts = store.run(query, order.bot.key, order.message["message_id"])
+    prompts = store.run(query, incoming.bot.key, incoming.message["message_id"])
     for row in prompts:
-        drop_prompt(order.bot, row, "Dropped by /stop.")
+        drop_prompt(incoming.bot, row, "Dropped by /stop.")
     listed = "".join(f"\n• {row['project']}: {row['summary']}" for row in rows)
-    order.reply(f"⏹ Stopped.{listed}" if rows or prompts else "Nothing was running or waiting.")
+    incoming.reply(f"⏹ Stopped.{listed}" if rows or prompts else "Nothing was running or waiting.")
 
 
-def show_log(order: Order) -> None:
-    lines = recent_history(10)
-    order.reply(Text("\n\n".join(lines), "pre") if lines else "The audit log is empty.")
+def show_log(incoming: Incoming) -> None:
+    def is_shown(entry: Json) -> bool:
+        if not owner.settings["exclude"]:
+            return not entry.get("excluded")
+        folders = [str(entry[key]) for key in ("workspace", "cwd") if key in entry]
+        return bool(folders) and not entry.get("excluded") and not any(map(owner.excludes, folders))
+
+    owner = Project(user_home())
+    lines = recent_history(10, is_shown)
+    incoming.reply(Text("\n\n".join(lines), "pre") if lines else "The audit log is empty.")
 
 
-def switch_mode(mode: str, order: Order) -> None:
-    if order.age >= HOUR:
+def switch_mode(mode: str, incoming: Incoming) -> None:
+    if incoming.age >= HOUR:
         raise Fault(f"This /{mode} is over an hour old, so it does not count. Send it again.")
-    set_mode(mode, order.age)
-    order.reply(f"Mode: {mode}" + (f", for {duration(MODES[mode] - order.age)}." if MODES[mode] else "."))
+    if time.time() - incoming.age < store.get("mode-set", 0) - MINUTE:
+        raise Fault(f"This /{mode} does not count: you were at the desk after it. Send it again.")
+    set_mode(mode, incoming.age)
+    incoming.reply(f"Mode: {mode}" + (f", for {duration(MODES[mode] - incoming.age)}." if MODES[mode] else "."))
 
 
-def show_help(order: Order) -> None:
+def show_help(incoming: Incoming) -> None:
     lines = "".join(f"\n/{name} – {command.description}" for name, command in PHONE_COMMANDS.items())
-    order.reply(
+    incoming.reply(
         "vct asks here before Copilot runs a command. Type to answer a question or to send the next prompt; "
         "reply to a message to pick its chat. To start chats from here, set `agent` in your vct.toml and keep "
         f"`vct.py watch` running.\n{lines}"
     )
 
 
-def send_diff(order: Order, root: str) -> None:
-    def diff(project: Project, *args: str) -> Process:
+def git_diff(project: Project) -> str:
+    """The changes since the last commit, less those in secret files and excluded folders."""
+    git = find_program("git", project)
+    if not git:
+        raise Fault("git is not on PATH.")
+    options = ["--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"]
+    inner = [os.path.relpath(folder, project.root) for folder in project.excluded_folders if project.holds(folder)]
+    paths = ["--", ".", *(f":(exclude,literal,icase){folder}" for folder in inner)]
+    for base in (["HEAD"], []):  # before the first commit there is no HEAD
         process = Process()
-        options = ["--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"]
-        argv = [find_program("git", project) or "git", "diff", *options, *args, "--", "."]
-        process.start(argv, root, child_environment(wary=True))
+        process.start([git, "diff", *options, *base, *paths], project.root, child_environment(wary=True))
         process.exited.wait(30)
         process.kill()
-        return process
+        if process.code == 0:
+            break
+    else:
+        raise Fault(brief(process.output.whole()))
+    if process.output.size > 2 * KEPT_OUTPUT:
+        raise Fault("It is over 1 MiB. Ask for single files.")
+    files = [(part.partition("\n")[0], part) for part in re.split("(?m)^(?=diff --)", process.output.whole())]
+    hidden = "{}\n(a secret file: not shown)\n"
+    return "".join(hidden.format(head) if names_secret_file(head, project.root) else part for head, part in files)
 
+
+def send_diff(incoming: Incoming, root: str) -> None:
     def work() -> None:
-        process = diff(project, "HEAD")
-        process = process if process.code == 0 else diff(project)  # before the first commit there is no HEAD
-        if process.code != 0 or process.output.size > 2 * KEPT_OUTPUT:
-            why = brief(process.output.whole()) if process.code != 0 else "It is over 1 MiB. Ask for single files."
-            order.reply(f"No diff for {project.name}. {why}")
-        else:
-            files = [(part.partition("\n")[0], part) for part in re.split("(?m)^(?=diff --)", process.output.whole())]
-            text = "".join(
-                f"{head}\n(a secret file: not shown)\n" if names_secret_file(head, root) else part
-                for head, part in files
-            )
-            head, target = title("📄", project.name, "git diff"), Target(root)
+        try:
+            text, head, target = git_diff(project), title("📄", project.name, "git diff"), Target(root)
             if units(text.expandtabs(4)) < 3000:
-                post(order.bot, head.add(text or "No changes.", "pre"), {}, target)
+                post(incoming.bot, head.add(text or "No changes.", "pre"), {}, target)
             else:
-                post(order.bot, head, {}, target, File("changes.diff", mask(text).encode()))
-        deliver_soon(order.bot)
+                post(incoming.bot, head, {}, target, File("changes.diff", mask(text).encode()))
+        except (Fault, OSError) as error:
+            incoming.reply(f"No diff for {project.name}. {explain(error)}")
+        deliver_soon(incoming.bot)
 
     project = Project(root)
     if project.excluded:
@@ -3097,23 +3230,23 @@ def send_diff(order: Order, root: str) -> None:
     background(work)
 
 
-def new_conversation(order: Order, root: str) -> None:
+def new_conversation(incoming: Incoming, root: str) -> None:
     store.forget(f"conversation:{root}")
-    order.reply("The next prompt starts a new conversation.")
+    incoming.reply("The next prompt starts a new conversation.")
 
 
-def offer_conversations(order: Order, root: str) -> None:
+def offer_conversations(incoming: Incoming, root: str) -> None:
     rows = store.run("SELECT * FROM chats WHERE root = ? AND resumable ORDER BY seen DESC LIMIT 8", root)
     buttons = [[button(row["title"] or row["id"], "resume", remember([root, row["id"]]))] for row in rows]
-    order.reply("Which conversation should the next prompt continue?" if rows else "There is none yet.", buttons)
+    incoming.reply("Which conversation should the next prompt continue?" if rows else "There is none yet.", buttons)
 
 
-def choose_model(order: Order, root: str) -> None:
-    if not re.fullmatch(r"(\w[\w./:@-]{0,99})?", order.text):
+def choose_model(incoming: Incoming, root: str) -> None:
+    if not re.fullmatch(r"(\w[\w./:@-]{0,99})?", incoming.text):
         raise Fault("That is not a model's name. Try /model gpt-5.4, or /model default.")
-    if order.text:
-        store.put(f"model:{root}", order.text if order.text != "default" else "")
-    order.reply(f"Model: {store.get(f'model:{root}') or 'default'}. Change it with /model NAME or /model default.")
+    if incoming.text:
+        store.put(f"model:{root}", incoming.text if incoming.text != "default" else "")
+    incoming.reply(f"Model: {store.get(f'model:{root}') or 'default'}. Change it with /model NAME or /model default.")
 
 
 def next_run(schedule: str, now: float) -> float:
@@ -3133,7 +3266,7 @@ def jobs_of(root: str) -> Json:
     return {key: job for key, job in store.all("job").items() if job["root"] == root}
 
 
-def add_job(order: Order, root: str, text: str, default_prompt: str = "") -> None:
+def add_job(incoming: Incoming, root: str, text: str, default_prompt: str = "") -> None:
     match = re.match(r"(?is)(daily\s+\S+|\S*)\s*(.*)", text)
     schedule, prompt = (match[1].lower(), match[2] or default_prompt) if match else ("", "")
     due = next_run(schedule, time.time())
@@ -3141,52 +3274,57 @@ def add_job(order: Order, root: str, text: str, default_prompt: str = "") -> Non
         raise Fault("There are 25 jobs already. Delete one." if prompt else "Put the prompt after the schedule.")
     fields = {"root": root, "schedule": schedule, "prompt": prompt, "is_heartbeat": bool(default_prompt)}
     store.put(f"job:{new_id()}", {**fields, "due": due, "paused": False})
-    order.reply(Text(f"Scheduled ({schedule}). The first run is at ").clock(due).add(". /cron lists the jobs."))
+    incoming.reply(Text(f"Scheduled ({schedule}). The first run is at ").clock(due).add(". /cron lists the jobs."))
 
 
-def cron(order: Order, root: str) -> None:
-    verb, text = [*order.text.split(None, 1), "", ""][:2]
+def cron(incoming: Incoming, root: str) -> None:
+    verb, text = [*incoming.text.split(None, 1), "", ""][:2]
     if verb.lower() == "add":
-        return add_job(order, root, text)
+        return add_job(incoming, root, text)
     listing, buttons = Text("Add a job with /cron add <30m | daily 09:00> <prompt>"), []
     for number, (key, job) in enumerate(jobs_of(root).items(), 1):
         state = ", paused" if job["paused"] else ""
         listing.add(f"\n{number}. {job['schedule']}{state}: ").name(brief(job["prompt"], 100))
         verbs = ("Resume" if job["paused"] else "Pause", "Delete")
         buttons.append([button(f"{verb} {number}", "job", key, verb) for verb in verbs])
-    order.reply(listing, buttons)
+    incoming.reply(listing, buttons)
 
 
-def heartbeat(order: Order, root: str) -> None:
-    for key, job in jobs_of(root).items():
-        if job["is_heartbeat"]:
-            store.forget(f"job:{key}")
-    if order.text.lower() == "off":
-        return order.reply("The heartbeat is off.")
-    add_job(order, root, order.text if order.text.lower() not in ("", "on") else "30m", HEARTBEAT_PROMPT)
+def heartbeat(incoming: Incoming, root: str) -> None:
+    replaced = [key for key, job in jobs_of(root).items() if job["is_heartbeat"]]
+    if incoming.text.lower() == "off":
+        incoming.reply("The heartbeat is off.")
+    else:
+        add_job(incoming, root, incoming.text if incoming.text.lower() not in ("", "on") else "30m", HEARTBEAT_PROMPT)
+    for key in replaced:
+        store.forget(f"job:{key}")
 
 
-def in_project(handler: Callable[[Order, str], None], needs_agent: bool = True) -> Callable[[Order], None]:
+def in_project(handler: Callable[[Incoming, str], None], needs_agent: bool = True) -> Callable[[Incoming], None]:
     """A command that first settles which project it is for."""
 
-    def handle(order: Order) -> None:
+    def handle(incoming: Incoming) -> None:
         choices = agent_choices() if needs_agent else project_choices()
-        if order.age > PROMPT_LIFETIME_S:
+        if incoming.age > PROMPT_LIFETIME_S:
             raise Fault("This command is too old to count. Send it again.")
         if not choices:
             setting = ", with `agent` set in vct.toml" if needs_agent else ""
             raise Fault(f"That needs `vct.py watch` running{setting}.")
-        quoted = [choice for choice in choices if order.target and choice[1].root == order.target.root]
-        target = order.target if order.target and not needs_agent else order.choose("Which project?", quoted or choices)
+        quoted = [choice for choice in choices if incoming.target and choice[1].root == incoming.target.root]
+        target = (
+            incoming.target
+            if incoming.target and not needs_agent
+            else incoming.choose("Which project?", quoted or choices)
+        )
         if target:
-            handler(order, target.root)
+            handler(incoming, target.root)
 
     return handle
 
 
 class PhoneCommand(NamedTuple):
     description: str
-    handle: Callable[[Order], None]
+    handle: Callable[[Incoming], None]
 
 
 PHONE_COMMANDS = {
@@ -3211,17 +3349,17 @@ PHONE_COMMANDS = {
 def on_message(bot: Bot, message: Json, target: "Target | None" = None) -> None:
     quoted = store.get(f"message:{bot.key}:{message.get('reply_to_message', {}).get('message_id')}")
     text = str(message.get("text") or message.get("caption") or "").strip()
-    order = Order(bot, message, text, target or (Target(*quoted) if quoted else None))
+    incoming = Incoming(bot, message, text, target or (Target(*quoted) if quoted else None))
     command = re.fullmatch(r"(?s)/(\w+)(?:@\w+)?(?:\s+(.*))?", text) if "text" in message else None
     try:
         if command and command[1].lower() in PHONE_COMMANDS and "forward_origin" not in message:
-            PHONE_COMMANDS[command[1].lower()].handle(order._replace(text=command[2] or ""))
-        elif command and not command[2] and not order.target:
-            order.reply("That is not a command of vct. /help lists them.")
+            PHONE_COMMANDS[command[1].lower()].handle(incoming._replace(text=command[2] or ""))
+        elif command and not command[2] and not incoming.target:
+            incoming.reply("That is not a command of vct. /help lists them.")
         else:
-            on_text(order)
-    except Fault as error:
-        order.reply(f"⚠️ {error}")
+            on_text(incoming)
+    except (Fault, OSError) as error:
+        incoming.reply(f"⚠️ {explain(error)}")
 
 
 # ---- Taps. A handler returns the short text that the phone shows for a moment.
@@ -3372,6 +3510,14 @@ def publish_menu(bot: Bot) -> None:
     best_effort(bot, "setMyCommands", commands=commands, scope={"type": "chat", "chat_id": bot.owner})
 
 
+def ask_to_tap_again(bot: Bot) -> None:
+    with store.transaction():
+        for row in live_requests(bot, "open"):
+            if row["message_id"] and time.time() - row["created"] > TAP_LIFETIME_S:
+                footer = Text("⚠️ vct was offline. If you tapped meanwhile, tap again.\nExpires at ")
+                show(bot, row["id"], footer.clock(row["expires"]), json.loads(row["buttons"]))
+
+
 class Poller:
     """Fetches updates for all processes, while this one needs them and no other holds the lock."""
 
@@ -3407,18 +3553,22 @@ class Poller:
     def run(self, at_once: bool) -> None:
         lock, failures = None, 0
         while self.is_wanted():
+            pause = 0.1
             try:
                 lock = lock or try_lock(f"poller-{self.bot.key}")
-                at_once, failures = bool(lock) and self.poll(at_once), 0
-                pause = 0.0 if lock else 0.1
+                at_once = self.poll(at_once) if lock else False
+                failures = 0
             except Exception as error:
                 at_once, failures = False, failures + 1
                 pause = min(0.125 * 2 ** min(failures, 9), 4)
                 with contextlib.suppress(Exception):
                     self.on_failure(error, failures)
+            if lock and failures:  # another process may do better, with a newer token or another proxy
+                lock.close()
+                lock = None
             if not at_once:
                 self.caught_up.set()
-            time.sleep(pause)
+            time.sleep(0 if lock else pause)
         if lock:
             lock.close()
 
@@ -3435,13 +3585,13 @@ class Poller:
         for update in updates:
             try:
                 on_update(bot, update)
-            except (LookupError, TypeError, ValueError, AttributeError) as error:  # it must not come back for ever
+            except Fault:  # of the store, so the update comes again
+                raise
+            except Exception as error:  # it must not hold up those behind it for ever
                 warn(f"An update was skipped. {explain(error)}")
                 store.put(f"offset:{bot.key}", update["update_id"] + 1, 2 * DAY)
-        for row in live_requests(bot, "open"):
-            if row["message_id"] and time.time() - max(last, row["created"]) > 150:  # Telegram keeps a tap no longer
-                footer = Text("⚠️ vct was offline. If you tapped meanwhile, tap again.\nExpires at ")
-                show(bot, row["id"], footer.clock(row["expires"]), json.loads(row["buttons"]))
+        if time.time() - last > TAP_LIFETIME_S:
+            ask_to_tap_again(bot)
         deliver_soon(bot)
         return len(updates) == 100
 
@@ -3451,7 +3601,7 @@ class Poller:
         if not isinstance(error, BotError):
             return
         if error.code in (401, 404) or "webhook is active" in error.description:
-            store.put(f"deaf:{self.bot.key}", [time.time(), error.code, error.description], MINUTE)
+            store.put(f"deaf:{checksum(self.bot.token)}", [time.time(), error.code, error.description], MINUTE)
         elif error.code == 409:
             self.conflicts = [*self.conflicts[-9:], time.time()]
             report_rival(self.bot, "Telegram answered 409 Conflict")
@@ -3469,6 +3619,7 @@ MAX_COMMAND = 32_000  # characters
 MAX_CARD = 48_000  # characters shown, over all its messages
 CARD_PART = 3100  # the rest of a message is room for the outcome
 ICONS = {"terminal": "💻", "edit": "✏️", "read": "📖", "fetch": "🌐", "subagent": "🤖", "other": "🧩", "file": "📎"}
+GRANTED = "Allowed for an hour"
 ADVICE = {
     "denied": "The owner said no. Do not retry it or work around it; ask what they want instead.",
     "denied-timeout": "The owner did not answer in time. Do not work around it; ask again later, or stop and report.",
@@ -3496,6 +3647,7 @@ class Call:
 
     def __init__(self, tool: str, project: Project, chat: str = "", desk: "Desk | None" = None) -> None:
         self.tool, self.project, self.chat, self.desk = tool, project, chat, desk
+        self.is_excluded = project.excluded
         self.bot = None if project.excluded else current_bot()
         self.target = Target(project.root, chat)
         self.wait_s: float = project.settings["timeout_s"]
@@ -3503,12 +3655,17 @@ class Call:
         self.echo: Callable[[bytes], object] | None = None  # gets a command's output as it comes
         self.prompts: list[Row] = []  # taken from the inbox, until the caller has passed them on
 
+    def touches(self, paths: Iterable[str]) -> None:
+        """If one of the paths lies in an excluded folder, this call stays away from the phone."""
+        if self.project.settings["exclude"] and any(self.project.excludes(os.path.realpath(path)) for path in paths):
+            self.is_excluded, self.bot = True, None
+
     def is_withdrawn(self) -> bool:
         return self.cancelled.is_set() or closing.is_set()
 
     def phone(self) -> Bot:
         if not self.bot:
-            raise Fault("This folder is excluded from Telegram in vct.toml." if self.project.excluded else NO_BOT)
+            raise Fault("This folder is excluded from Telegram in vct.toml." if self.is_excluded else NO_BOT)
         return self.bot
 
     def notice(self, icon: str, subject: str, body: Text, ring: bool = False) -> None:
@@ -3549,9 +3706,9 @@ class Answer(NamedTuple):
         return f"{self.decision}: {effect}. {ADVICE[self.decision]} {note}".strip()
 
 
-def decide(call: Call, action: Action, meanwhile: Callable[[], object] = bool) -> Answer:
+def decide(call: Call, action: Action, meanwhile: Callable[[], object] = nothing) -> Answer:
     """The gate. Every command and tool call that is not simply passed comes through here."""
-    request, (verdict, reason) = open_request(call, action), action.verdict
+    request, (verdict, reason) = new_request(call, action), action.verdict
     try:
         if verdict == "block":
             answer = Answer(request, "blocked", "rule", f"Reason: {reason}.")
@@ -3564,7 +3721,7 @@ def decide(call: Call, action: Action, meanwhile: Callable[[], object] = bool) -
             answer = Answer(request, "auto-approved", "grant", "Auto-approved: it is allowed for an hour")
         else:
             answer = ask_approval(call, action, request, meanwhile)
-        audit("decision", id=request, decision=answer.decision, by=answer.who, note=answer.note)
+        audit_decision(answer)
     except BaseException as error:
         with contextlib.suppress(Fault):
             close(call, Answer(request, "denied-error", "", explain(error) if isinstance(error, Exception) else ""))
@@ -3574,9 +3731,18 @@ def decide(call: Call, action: Action, meanwhile: Callable[[], object] = bool) -
     return answer
 
 
-def open_request(call: Call, action: Action) -> str:
+def audit_request(call: Call, action: Action, request: str) -> None:
+    place = {"project": call.project.name, "workspace": call.project.root, "excluded": call.is_excluded or None}
+    audit("request", id=request, **place, tool=call.tool, **action.record)
+
+
+def audit_decision(answer: Answer) -> None:
+    audit("decision", id=answer.request, decision=answer.decision, by=answer.who, note=answer.note)
+
+
+def new_request(call: Call, action: Action) -> str:
     request, project = new_id(), call.project
-    audit("request", id=request, project=project.name, workspace=project.root, tool=call.tool, **action.record)
+    audit_request(call, action, request)
     short_card = title(ICONS.get(action.kind, "💬"), project.name).name(action.summary)
     store.insert(
         "requests",
@@ -3591,7 +3757,7 @@ def open_request(call: Call, action: Action) -> str:
         created=time.time(),
         expires=0,
         options="{}",
-        state="decided",
+        state="new",
         card=short_card.dump(),
     )
     return request
@@ -3626,15 +3792,15 @@ def ask_approval(call: Call, action: Action, request: str, meanwhile: Callable[[
         return Answer(request, "rejected", "", f"It is too long to show: over {MAX_CARD:,} characters. Split it up.")
     choices = [[("✅ Approve", "approve", ""), ("❌ Deny", "deny", "")], [("📝 Deny with note", "note", "")]]
     if action.grant[0]:
-        choices[1].append(("⏱ Allow for an hour", "hour", f"Allowed for an hour: {action.grant[1]}"))
-    answer = Question(call, request, action.card, choices, None).wait(meanwhile)
-    if answer.is_yes and answer.who == "phone" and answer.note:
+        choices[1].append(("⏱ Allow for an hour", "hour", f"{GRANTED}: {action.grant[1]}"))
+    answer = Asking(call, request, action.card, choices, None).wait(meanwhile)
+    if answer.is_yes and answer.note.startswith(GRANTED):
         grant = {"project": call.project.name, "summary": action.summary, "until": time.time() + HOUR}
         store.put(f"grant:{grant_key(call, action)}", grant, HOUR)
     return answer
 
 
-class Question:
+class Asking:
     """One request, put to the desk and the phone until the first answer. Each choice is label, key and answer."""
 
     def __init__(
@@ -3651,7 +3817,7 @@ class Question:
             card, options, lambda decision, note: settle(request, decision, "desk", note), threading.Event()
         )
         self.failure: Exception | None = None  # why the phone cannot answer
-        self.over = threading.Event()
+        self.parts_sent, self.over = 0, threading.Event()
         buttons = [[button(label, "card", request, key) for label, key, _ in row] for row in choices]
         answers = json.dumps({key: answer for row in choices for _, key, answer in row})
         footer = Text("Expires at ").clock(self.expires).add(f" (in {duration(call.wait_s)})")
@@ -3661,7 +3827,7 @@ class Question:
         """The wall clock counts a laptop's sleep; the other clock cannot be set back."""
         return time.time() >= self.expires or time.monotonic() >= self.deadline
 
-    def wait(self, meanwhile: Callable[[], object] = bool, pause: float = 0.008) -> Answer:
+    def wait(self, meanwhile: Callable[[], object] = nothing, pause: float = 0.008) -> Answer:
         call, is_on_phone = self.call, False
         delay = 0 if current_mode() == "away" else min(call.project.settings["desk_delay_s"], call.wait_s / 2)
         phone_time = time.monotonic() + delay
@@ -3681,6 +3847,8 @@ class Question:
                 elif self.failure and not has_desk:
                     cause = "network" if isinstance(self.failure, BotError) else ""
                     settle(self.request, "denied-error", cause, explain(self.failure))
+                elif isinstance(self.failure, BotError) and self.failure.is_passing:  # the desk buys time to try again
+                    self.failure, is_on_phone, phone_time = None, False, time.monotonic() + 3
                 time.sleep(pause)
                 meanwhile()
         return self.answer()
@@ -3689,10 +3857,12 @@ class Question:
         row = find_request(self.request)
         if not row:
             raise Fault(f"{home('state.db')} was replaced while this request waited. Try again.")
-        if row["decision"] == "approved" and (self.is_expired() or self.call.is_withdrawn()):
+        if row["decision"] == "approved" and (self.is_expired() or self.call.is_withdrawn() or row["stop"]):
             return Answer(self.request, "denied-timeout" if self.is_expired() else "cancelled")
         if row["who"] == "phone":
-            note_chat(self.call.project, self.call.chat, took_part=1)
+            store.update(
+                "chats", {"root": self.call.project.root, "id": self.call.chat, "state": "working"}, took_part=1
+            )
         return Answer(self.request, row["decision"], row["who"], row["answer"])
 
     def ask_phone(self) -> None:
@@ -3700,9 +3870,10 @@ class Question:
         try:
             bot = self.call.phone()
             with poller(bot).listening():
-                for number, part in enumerate(self.parts, 1):
+                for number, part in enumerate(self.parts[self.parts_sent :], self.parts_sent + 1):
                     self.check_hearing(bot, started)
                     patiently(functools.partial(self.send_part, bot, number, part), self.expires, self.over)
+                    self.parts_sent = number
                 deliver_soon(bot)
                 while not self.over.wait(0.25):
                     self.check_hearing(bot, started)
@@ -3710,7 +3881,7 @@ class Question:
             self.failure = error
 
     def check_hearing(self, bot: Bot, since: float) -> None:
-        when, code, description = store.get(f"deaf:{bot.key}", (0, 0, ""))
+        when, code, description = store.get(f"deaf:{checksum(bot.token)}", (0, 0, ""))
         if when > since:
             raise BotError(code, description)
 
@@ -3731,8 +3902,10 @@ class Question:
         record_card(bot, row, send_now(bot, card_text(row), keyboard(json.loads(row["buttons"])), target))
 
 
-def command_action(call: Call, command: str, dialect: str, folder: "str | None", reason: str, label: str) -> Action:
-    """A command as the gate sees it. `label` is the folder as the card names it; empty to claim none."""
+def command_action(
+    call: Call, command: str, dialect: str, folder: "str | None", reason: str, in_own_shell: bool
+) -> Action:
+    """A command as the gate sees it. Copilot's own shell keeps its folder between calls, so its cards claim none."""
     project, card = call.project, title(ICONS["terminal"], call.project.name, "wants to run")
     verdict, shown = judge(command, dialect, folder, project), Text()
     try:
@@ -3745,15 +3918,17 @@ def command_action(call: Call, command: str, dialect: str, folder: "str | None",
     except Fault as error:
         verdict = verdict if verdict.word == "block" else Verdict("reject", str(error))
         shown = Text(reveal(mask(command[: 2 * MAX_COMMAND])[:MAX_COMMAND]))
-    if label:
-        card.add("\nFolder: ").name(label)
+    call.touches(paths_in(command[:MAX_COMMAND], dialect, folder or project.root))
+    if folder and not in_own_shell:
+        card.add("\nFolder: ").name(folder)
     if reason:
         card.add("\nThe agent's reason: ").name(brief(reason, 300))
-    if "unaccepted" in verdict.reason:
+    if verdict.reason.endswith(UNACCEPTED):
         card.add("\nℹ️ ").name(brief(verdict.reason))
     summary = shortened(shown.text.replace("\n", " ↵ "), 200)
     record = {"command": shown, "cwd": folder, "reason": brief(reason, 1000)}
-    grant = (json.dumps([command, dialect, folder]), "exactly this command, in this folder") if folder else ("", "")
+    covered = "exactly this command, in this " + ("project" if in_own_shell else "folder")
+    grant = (json.dumps([command, dialect, folder]), covered) if folder else ("", "")
     return Action("terminal", verdict, summary, card, record, grant)
 
 
@@ -3768,6 +3943,7 @@ class Result(NamedTuple):
     code: int = 0  # the exit code of `run`, `ask` and `notify`
     is_error: bool = False
     value: str = ""  # what `ask` prints
+    is_notable: bool = False  # a person should read the text too
 
 
 def refused(answer: Answer, effect: str = "nothing ran") -> Result:
@@ -3777,7 +3953,7 @@ def refused(answer: Answer, effect: str = "nothing ran") -> Result:
 def run_command(call: Call, command: str, reason: str, cwd: str = "") -> Result:
     project = call.project
     folder = os.path.realpath(os.path.join(project.root, os.path.expanduser(cwd)))
-    action = command_action(call, command, project.dialect, folder, reason, folder)
+    action = command_action(call, command, project.dialect, folder, reason, in_own_shell=False)
     is_inside = os.path.isdir(folder) and (project.holds(folder) or folder == project.root)
     if action.verdict.word != "block" and not is_inside:
         why = f"cwd {cwd} is outside the workspace {project.root}, or is no folder. Use a folder inside it."
@@ -3809,7 +3985,7 @@ class Run:
         self.started = time.monotonic()
         self.has_card = False
 
-    def follow(self, limit: float, meanwhile: Callable[[], object] = bool) -> str:
+    def follow(self, limit: float, meanwhile: Callable[[], object] = nothing) -> str:
         """Wait for the end. Returns how it came, if not by itself: "stopped", "cancelled" or "timed out"."""
         call, request, ending, next_look, shown = self.call, self.answer.request, "", 0.0, None
         with contextlib.ExitStack() as stack:
@@ -3857,7 +4033,7 @@ class Run:
         headline = f"{outcome} after {duration(seconds)}" + ("; all its processes were killed" if ending else "")
         if process.has_leftovers and not ending:
             headline += "; something that it started still runs in the background, until vct ends"
-        text = f"{self.answer.decision}: the command ran; {headline}."
+        text, is_notable = f"{self.answer.decision}: the command ran; {headline}.", process.has_leftovers
         try:
             icon = "⏹" if ending else "✅" if process.code == 0 else "❗"
             has_card = self.has_card or find_request(request)["sends"]
@@ -3874,10 +4050,10 @@ class Run:
         try:
             audit("outcome", id=request, outcome=outcome, exit_code=process.code, seconds=round(seconds, 3))
         except Fault as error:
-            text += f" {error}"
+            text, is_notable = f"{text} {error}", True
         output = "" if call.echo else process.output.for_agent(call.project.settings["max_output_chars"])
         code = {"timed out": 124, "": 125 if process.code is None else process.code}.get(ending, 130)
-        return Result(text + (f"\nOutput:\n{output}" if output else ""), code, is_error=bool(ending))
+        return Result(text + (f"\nOutput:\n{output}" if output else ""), code, bool(ending), is_notable=is_notable)
 
 
 def keep_output(request: str, output: Output) -> None:
@@ -3898,7 +4074,7 @@ def ask_user(call: Call, question: str, options: "list[str] | None" = None, cont
     on_phone = Text().extend(card).add("\n\n" + ("Tap an option, or type" if options else "Type") + " your answer.")
     action = Action("question", Verdict("ask", ""), brief(question), card, {"subject": question, "options": labels})
     choices = [[(label, str(number), options[number])] for number, label in enumerate(labels)]
-    asked = Question(call, open_request(call, action), on_phone, choices, options)
+    asked = Asking(call, new_request(call, action), on_phone, choices, options)
     asked.form = asked.form._replace(text=card)
     answer = asked.wait()
     if answer.is_yes:
@@ -3907,14 +4083,20 @@ def ask_user(call: Call, question: str, options: "list[str] | None" = None, cont
         )
     else:
         close(call, answer)
-    audit("decision", id=answer.request, decision=answer.decision, by=answer.who, note=answer.note)
+    audit_decision(answer)
     if not answer.is_yes:
         return refused(answer, "no answer")
     return Result(f"The owner answered: {answer.note}", value=answer.note)
 
 
 def send_patiently(call: Call, text: Text, file: "File | None") -> None:
-    attempt = functools.partial(send_now, call.phone(), text, {}, call.target, file)
+    def attempt() -> None:
+        try:
+            send_now(call.phone(), text, {}, call.target, file)
+        except BotError as error:
+            if error.code != 200:  # with that, it has arrived
+                raise
+
     patiently(attempt, time.time() + 2 * MINUTE, call.cancelled)
 
 
@@ -4172,7 +4354,8 @@ def foreign_servers(root: str) -> dict[str, str]:
             for name, entry in {**config.get("servers", {}), **config.get("mcpServers", {})}.items():
                 is_python = entry.get("command") in (base_python(), sys.executable, "python", "python3", "py")
                 has_own_env = entry.get("env") in (None, server_entry().get("env"))
-                if not (is_python and entry.get("args") in own and has_own_env):
+                is_plain = set(entry) <= {"type", "command", "args", "env", "timeout", "tools"}
+                if not (is_python and entry.get("args") in own and has_own_env and is_plain):
                     found[name.lower()] = path
             if "vct" in config:
                 found["vct"] = path
@@ -4269,7 +4452,7 @@ class Server:
         self.capabilities: Any = {}
         self.roots: list[str] = []
         self.has_roots = threading.Event()
-        self.calls: dict[str, threading.Event] = {}  # by JSON of the request id; set to cancel
+        self.cancellations: dict[str, threading.Event] = {}  # of the open calls, by the JSON of their id
         self.awaited: dict[str, Callable[[Any], object]] = {}  # by the id of our own request
         self.turns_with_dead_form: set[str] = set()
         self.writing = threading.Lock()
@@ -4324,7 +4507,7 @@ class Server:
         request_id, method, params = (member(message, key) for key in ("id", "method", "params"))
         has_id = type(request_id) in (int, str)
         if has_id and method is None and ("result" in message or "error" in message):
-            self.awaited.pop(request_id, bool)(message.get("result"))
+            self.awaited.pop(request_id, nothing)(message.get("result"))
             reply(None)
         elif member(message, "jsonrpc") != "2.0" or not isinstance(method, str) or ("id" in message and not has_id):
             reply(error_response(request_id if has_id else None, -32600, "This is not a JSON-RPC 2.0 request."))
@@ -4349,15 +4532,17 @@ class Server:
                 "serverInfo": {"name": "vct", "version": VERSION},
                 "instructions": INSTRUCTIONS,
             }
+        if method == "ping":
+            return {}
         tools = []
         for name, tool in TOOLS.items():
             schema = {"type": "object", "properties": {**tool.required, **tool.optional}, "required": [*tool.required]}
             tools.append({"name": name, "description": tool.description, "inputSchema": schema})
-        return {"tools": tools} if method == "tools/list" else {}
+        return {"tools": tools}
 
     def on_notification(self, method: str, params: Any) -> None:
         if method == "notifications/cancelled":
-            self.calls.get(json.dumps(member(params, "requestId")), threading.Event()).set()
+            self.cancellations.get(json.dumps(member(params, "requestId")), threading.Event()).set()
         elif method in ("notifications/initialized", "notifications/roots/list_changed") and self.asks_for_roots():
             self.has_roots.clear()
             self.request("roots/list", {}, self.on_roots)
@@ -4382,14 +4567,18 @@ class Server:
         name, key = params.get("name"), json.dumps(request_id)
         if not isinstance(name, str) or name not in TOOLS or not isinstance(params.get("arguments"), dict | None):
             reply(error_response(request_id, -32602, f"Name one of {', '.join(TOOLS)}, with an object of arguments."))
-        elif key in self.calls or len(self.calls) >= MAX_CALLS:
+        elif key in self.cancellations or len(self.cancellations) >= MAX_CALLS:
             reply(error_response(request_id, -32600, f"This id is in use, or {MAX_CALLS} calls are open. Try again."))
         else:
-            self.calls[key] = threading.Event()
+            self.cancellations[key] = threading.Event()
             background(functools.partial(self.serve_call, request_id, params, reply))
 
     def serve_call(self, request_id: Any, params: Json, reply: Reply) -> None:
-        arguments, cancelled, calls = params.get("arguments") or {}, self.calls[json.dumps(request_id)], list[Call]()
+        arguments, cancelled, calls = (
+            params.get("arguments") or {},
+            self.cancellations[json.dumps(request_id)],
+            list[Call](),
+        )
 
         def make_call() -> Call:
             project = self.project_for(arguments.get("cwd") or arguments.get("path"))
@@ -4410,7 +4599,7 @@ class Server:
         text = "".join(map(waiting_note, calls)) + result.text
         content = {"content": [{"type": "text", "text": scrubbed(text)}], "isError": result.is_error}
         is_wanted = not cancelled.is_set() and not closing.is_set()
-        del self.calls[json.dumps(request_id)]
+        del self.cancellations[json.dumps(request_id)]
         has_left = reply({"jsonrpc": "2.0", "id": request_id, "result": content} if is_wanted else None)
         for call in calls:
             if call.bot:
@@ -4467,7 +4656,7 @@ class Server:
                 self.withdraw_form(request_id, turn)
 
     def withdraw_form(self, request_id: str, turn: str) -> None:
-        """VS Code leaves a withdrawn form on the screen. Lest they pile up, its turn gets no more until it is closed."""
+        """VS Code leaves withdrawn forms on the screen. So a turn that has one gets no more until that is closed."""
         if turn:
             self.turns_with_dead_form.add(turn)
             self.awaited[request_id] = lambda _: self.turns_with_dead_form.discard(turn)
@@ -4495,7 +4684,7 @@ def waiting_note(call: Call) -> str:
 WINDOW = 256 * KIB  # a longer line is decoded piece by piece
 MAX_STRING = 4 * MIB  # the rest of a longer text is dropped
 LIVE_TURNS = 3  # older ones are kept without their text
-SETTLE_S = 3  # a file that is quiet for so long is not half written
+QUIET_S = 3  # a file that is quiet for so long is not half written
 KEPT_FIELDS = set(
     """kind k v i requests customTitle requestId timestamp message text parts response modelState value completedAt
     result errorDetails code isCanceled isSystemInitiated confirmation hiddenFromTranscript requestHiddenFromTranscript
@@ -4516,7 +4705,7 @@ class Item(NamedTuple):
     key: str  # the same whenever this file is read
     text: str  # Markdown
     time: float
-    call: str = ""  # of a tool: what identifies it in other files too
+    call_id: str = ""  # of a tool: what identifies it in other files too
 
 
 def slim(value: Any) -> Any:
@@ -4671,7 +4860,9 @@ def waits_only_for_vct(parts: list[Any]) -> bool:
     """VS Code counts vct's own form as a wait, also once it is withdrawn. The phone has a card for that."""
     asking = ("toolInvocationSerialized", "questionCarousel", "confirmation")
     unanswered = [part for part in parts if member(part, "kind") in asking and not is_answered(part)]
-    return {(part["kind"], text_at(part, "source", "serverLabel")) for part in unanswered} == {("questionCarousel", "vct")}
+    return {(part["kind"], text_at(part, "source", "serverLabel")) for part in unanswered} == {
+        ("questionCarousel", "vct")
+    }
 
 
 def is_answered(part: Any) -> bool:
@@ -4687,7 +4878,7 @@ def wait_text(parts: list[Any]) -> str:
 class ChatFile:
     """Follows one file, and passes each new item to `emit`."""
 
-    def __init__(self, path: str, emit: Callable[[Item], object] = bool) -> None:
+    def __init__(self, path: str, emit: Callable[[Item], object] = nothing) -> None:
         self.path, self.emit, self.is_flat = path, emit, path.endswith(".json")
         self.id, self.title, self.source = chat_id(path), "", "state"
         self.folders: list[str] = []  # where the chat works, if the file says so
@@ -4698,7 +4889,7 @@ class ChatFile:
         self.seen: set[int] = set()
         self.permissions: dict[str, Item] = {}  # dialogs that opened in this read
         self.is_live = True  # a turn counts even if a retry replaces it within the same read
-        self.is_unsettled = False  # there may be more to say once the file is quiet
+        self.may_say_more = False  # there may be more to say once the file is quiet
 
     def fingerprint(self, file: IO[bytes], offset: int) -> int:
         """Of the bytes before an offset: it changes when the file is rewritten."""
@@ -4720,30 +4911,49 @@ class ChatFile:
 
     def skip_to(self, offset: int) -> None:
         """Take what lies before an offset as history. Of an event log only the start is needed."""
-        emit, self.emit = self.emit, lambda item: None
-        self.read(min(offset, WINDOW) if not self.is_flat else offset, is_settled=True)
+        emit, self.emit = self.emit, nothing
+        self.read(min(offset, WINDOW) if not self.is_flat else offset, is_quiet=True)
         if self.source != "state":
+            self.find_last_move(offset)
             self.offset = offset
-        self.read(offset, is_settled=True)
+        self.read(offset, is_quiet=True)
         self.emit = emit
 
-    def read(self, end: "int | None" = None, is_settled: bool = False) -> None:
+    def find_last_move(self, end: int) -> None:
+        """A chat can go on in another folder, which may be an excluded one. The latest such event counts."""
+        with open(self.path, "rb") as file:
+            for start in reversed(range(self.offset, end, MIB)):
+                file.seek(start)
+                block = file.read(min(MIB + 64, end - start))
+                found = list(re.finditer(rb'"session\.(resume|context_changed)"', block))
+                if found:
+                    back = min(start + found[-1].start(), 4 * KIB)
+                    file.seek(start + found[-1].start() - back)
+                    line = file.read(back).rpartition(b"\n")[2] + file.readline(WINDOW)
+                    for entry in salvage(line.decode(errors="replace")):
+                        self.on_entry(entry)
+                    return
+
+    def on_entry(self, entry: Any) -> None:
+        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
+            handle = self.on_event if "type" in entry else self.apply
+            handle(entry)
+
+    def read(self, end: "int | None" = None, is_quiet: bool = False) -> None:
         with open(self.path, "rb") as file:
             status = os.fstat(file.fileno())
             self.modified, end = status.st_mtime, status.st_size if end is None else end
-            is_settled = is_settled or not 0 <= time.time() - self.modified < SETTLE_S
+            is_quiet = is_quiet or not 0 <= time.time() - self.modified < QUIET_S
             if self.is_flat and self.offset != end:
                 self.first_live = 0
                 self.apply({"kind": 0, "v": LargeJson(file, end, self.retire).value()})
                 self.offset = end
             for entry in self.entries(file, end):
-                with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
-                    handle = self.on_event if "type" in entry else self.apply
-                    handle(entry)
+                self.on_entry(entry)
             self.mark = self.fingerprint(file, self.offset)
-        self.is_unsettled = not is_settled and self.source == "state"
-        if is_settled or self.offset == end:
-            self.tell_live_turns(is_settled)
+        self.may_say_more = not is_quiet and self.source == "state"
+        if is_quiet or self.offset == end:
+            self.tell_live_turns(is_quiet)
         while self.permissions:
             self.tell(self.permissions.popitem()[1])
 
@@ -4789,7 +4999,7 @@ class ChatFile:
         elif kind in (1, 2, 3) and all(key in KEPT_FIELDS or type(key) is int for key in keys):
             requests, place = self.state["requests"], self.state
             if keys == ["requests"] and entry.get("i", len(requests)) < len(requests) and self.is_live:  # a retry
-                self.tell_live_turns(is_settled=False)
+                self.tell_live_turns(is_quiet=False)
             if keys[0] == "requests":
                 index = keys[1] if keys[1:] else entry.get("i", len(requests)) if kind == 2 else 0
                 requests += [{} for _ in range(min(index + 1 - len(requests), 1000) if keys[1:] else 0)]  # a lost line
@@ -4811,17 +5021,17 @@ class ChatFile:
         """Tell the older turns, and let go of their text."""
         while self.first_live < len(requests) - LIVE_TURNS:
             at, self.first_live = self.first_live, self.first_live + 1
-            told = self.tell_turn(requests[at], at, is_last=False, is_settled=True)
+            told = self.tell_turn(requests[at], at, is_last=False, is_quiet=True)
             kept = {key: member(requests[at], key) for key in ("requestId", "timestamp", "modelState")}
             requests[at] = {**kept, "retired": told, "response": [None] * len(list_at(requests[at], "response"))}
 
-    def tell_live_turns(self, is_settled: bool) -> None:
+    def tell_live_turns(self, is_quiet: bool) -> None:
         requests = self.state["requests"]
         for at in range(self.first_live, len(requests)):
             is_last = at == len(requests) - 1
-            self.tell_turn(requests[at], at, is_last, is_settled or not is_last)
+            self.tell_turn(requests[at], at, is_last, is_quiet or not is_last)
 
-    def tell_turn(self, request: Any, at: int, is_last: bool, is_settled: bool) -> int:
+    def tell_turn(self, request: Any, at: int, is_last: bool, is_quiet: bool) -> int:
         """Returns the number of its pieces so far, which a retired turn keeps in their place."""
         hidden = ("hiddenFromTranscript", "isHidden", "shouldBeRemovedOnSend")
         if not isinstance(request, dict) or any(request.get(flag) for flag in hidden):
@@ -4843,9 +5053,9 @@ class ChatFile:
             self.tell(Item("wait", f"{key}:wait:{sum(map(is_answered, parts))}", wait_text(parts), ended))
         error = brief(text_at(request, "result", "errorDetails", "message"), 500)
         endings = {"cancelled": "⏹ The turn was cancelled.", "failed": f"❗ The turn failed. {error}"}
-        if is_settled and not pieces[-1][1].strip() and not asks:  # "done" is written before the last text
+        if is_quiet and not pieces[-1][1].strip() and not asks:  # "done" is written before the last text
             endings["complete"] = "✅ The turn is finished."
-        if state in endings and "retired" not in request and (is_settled or "result" in request):
+        if state in endings and "retired" not in request and (is_quiet or "result" in request):
             self.tell(Item("end", f"{key}:end:{ended}", endings[state], ended))
         return told + len(pieces)
 
@@ -4951,7 +5161,7 @@ class Storage:
         self.known: dict[str, tuple[int, int]] = {}  # time of change and size
         self.files: set[str] = set()
         self.ignored: set[str] = set()
-        self.turn: list[str] = []  # paths that wait to be looked at
+        self.unvisited: list[str] = []  # paths that wait to be looked at
         self.recent: list[str] = []
         self.again: set[str] = set()  # paths to report once more, changed or not
         for root in roots:
@@ -4965,8 +5175,13 @@ class Storage:
 
     def changed(self) -> list[str]:
         found: list[str] = []
-        self.turn = self.turn or [*self.known]
-        paths, self.turn, again, self.again = {*self.recent, *self.turn[-ROUND:]}, self.turn[:-ROUND], self.again, set()
+        self.unvisited = self.unvisited or [*self.known]
+        paths, self.unvisited, again, self.again = (
+            {*self.recent, *self.unvisited[-ROUND:]},
+            self.unvisited[:-ROUND],
+            self.again,
+            set(),
+        )
         for path in again & self.known.keys():
             self.known[path] = (0, -1)
         for path in paths | again:
@@ -5021,17 +5236,11 @@ class Storage:
 RINGING = ("reply", "wait", "end")
 
 
-def checksum(text: str) -> int:
-    import zlib
-
-    return zlib.crc32(text.encode(errors="replace"))
-
-
 def word_set(item: Item) -> set[int]:
     """Checksums, so that the ledger holds no text."""
     text = item.text[:8000].strip()
     if item.kind == "tool":
-        words = [item.call]
+        words = [item.call_id]
     elif item.kind == "prompt":
         words = [text]
     else:  # less the targets of links and the folders of files
@@ -5124,7 +5333,7 @@ class Mirror:
                     return [root]
         return folders
 
-    def home_of(self, chat: ChatFile) -> "tuple[str, str] | None":
+    def project_of(self, chat: ChatFile) -> "tuple[str, str] | None":
         """The name and root of a chat's project; None if the chat is not to be mirrored."""
         folders, project = self.folders_of(chat), self.project
         if not self.covers(folders) or any(project.excludes(os.path.realpath(folder)) for folder in folders):
@@ -5166,7 +5375,7 @@ class Mirror:
         except (OSError, ValueError, RecursionError) as error:
             if path in self.chats and self.chats[path].is_flat:
                 self.chats[path].offset = 0
-            if time.time() - self.storage.known.get(path, (0, 0))[0] / 1e9 < SETTLE_S and not self.options["once"]:
+            if time.time() - self.storage.known.get(path, (0, 0))[0] / 1e9 < QUIET_S and not self.options["once"]:
                 self.storage.again.add(path)
             elif os.path.lexists(path):
                 self.report(f"{path} cannot be read, and is skipped: {error}")
@@ -5183,10 +5392,10 @@ class Mirror:
         is_event_log = os.path.basename(os.path.dirname(path)) not in CHAT_FOLDERS
         if not os.path.isfile(path):
             raise OSError("it is not a file")
-        if not is_event_log and not self.home_of(chat):
+        if not is_event_log and not self.project_of(chat):
             return
         self.send(chat, self.position(chat, is_new, backfill), backfill)
-        if chat.is_unsettled:
+        if chat.may_say_more:
             self.storage.again.add(path)
 
     def position(self, chat: ChatFile, is_new: bool, backfill: int) -> float:
@@ -5214,10 +5423,10 @@ class Mirror:
 
     def send(self, chat: ChatFile, horizon: float, backfill: int) -> None:
         turns: list[list[Item]] = [[]]
-        homes = functools.cache(lambda folders: self.home_of(chat))
+        projects = functools.cache(lambda folders: self.project_of(chat))
 
         def pass_on(item: Item) -> None:
-            place = homes(tuple(chat.folders))
+            place = projects(tuple(chat.folders))
             if place and not (item.kind == "tool" and self.options["no-tools"]) and not store.get(f"muted:{chat.id}"):
                 mirror_item(self.bot, chat, item, *place)
 
@@ -5234,7 +5443,7 @@ class Mirror:
 
         chat.emit, chat.is_live = on_item, not backfill
         before = chat.offset, chat.mark
-        chat.read(is_settled=bool(self.options["once"]) and not self.bot)
+        chat.read(is_quiet=bool(self.options["once"]) and not self.bot)
         for item in (item for turn in turns for item in turn):
             pass_on(item)
         if before != (chat.offset, chat.mark) or not store.get(f"cursor:{self.scope}:{chat.path}"):
@@ -5292,6 +5501,7 @@ STEERING_ENDINGS = tuple(
     -lock.json""".split()
 )
 LEAVES_ITS_STORE = r"(?i)\.\.[\\/]|\battach\b|vacuum"  # what takes the sql or memory tool to other files
+SECRET = "is a secret file"
 OWN_FILES = "it reaches vct's own files or registration. Only the owner changes those; use a narrower path"
 
 
@@ -5325,6 +5535,15 @@ class ToolUse:
 
     def action(self) -> "Action | None":
         """What the gate must decide; None if the call simply passes."""
+        try:
+            return self.action_by_kind()
+        except Fault as error:
+            return self.rejected(str(error))
+
+    def rejected(self, why: str) -> Action:
+        return self.plain_action("other", Verdict("reject", why), self.call.tool, Text(), ("", ""))
+
+    def action_by_kind(self) -> "Action | None":
         if self.kind == "harmless":
             is_odd = self.name in ("sql", "memory") and re.search(LEAVES_ITS_STORE, str(self.arguments))
             return self.other_action("other") if is_odd else None
@@ -5348,23 +5567,23 @@ class ToolUse:
         if task and isinstance(command, str):
             is_plain = set(task) <= {"label", "type", "command", "args", "group", "isBackground", "problemMatcher"}
             words = [f'"{arg}"' if " " in arg else arg for arg in task.get("args") or []]  # as VS Code joins them
-            folder = os.path.realpath(text_at(arguments, "workspaceFolder") or self.project.root)
-            command = " ".join([command, *words]) if is_plain and self.project.holds(folder) else None
+            is_inside = self.project.holds(os.path.realpath(text_at(arguments, "workspaceFolder") or self.project.root))
+            command = " ".join([command, *words]) if is_plain and is_inside else None
         if self.kind == "typed" and command in (None, "") and member(arguments, "command") == "":
             command = "# Enter"
         if self.kind == "blind" or not isinstance(command, str):
-            verdict = Verdict("reject", "The call does not show the code that it would run. Use run_command of vct.")
-            return self.plain_action("terminal", verdict, call.tool, Text(), ("", ""))
+            return self.rejected("The call does not show the code that it would run. Use run_command of vct.")
         dialect = "powershell" if "powershell" in self.name else self.project.dialect
         is_in_root = self.kind == "terminal" and not task and not find_chat(self.project.root, call.chat).get("moved")
         reason = text_at(arguments, "explanation") or text_at(arguments, "description")
-        action = command_action(call, command, dialect, self.project.root if is_in_root else None, reason, "")
+        folder = self.project.root if is_in_root else None
+        action = command_action(call, command, dialect, folder, reason, in_own_shell=True)
         if self.kind == "typed":
             action.card.add("\nIt is typed into a terminal that runs already.")
         action = action._replace(moves=changes_folder(command, dialect))
         setting = self.verdict("terminal")
         if action.verdict.word == "block" or setting.word == "ask":
-            return action._replace(grant=(action.grant[0], "exactly this command, in this project"))
+            return action
         return action._replace(verdict=setting)
 
     def changes(self) -> list[Change]:
@@ -5378,9 +5597,12 @@ class ToolUse:
             found += [Change(path, each) for key in PATH_ARGUMENTS for path in texts_in(member(each, key)) if path]
         if self.kind == "read":
             found = found or [Change(".", arguments)]
+            bases = [change.path for change in found]
             for pattern in texts_in(member(arguments, PATTERN_ARGUMENTS.get(self.name, "glob"))):
                 choices = re.split(r"[{},]", pattern)
-                found += [Change(os.path.join(base.path, each), None) for base in found[:20] for each in choices[:20]]
+                if len(bases) * len(choices) > 2000:
+                    raise Fault("The search names too many paths and patterns to check. Split it up.")
+                found += [Change(os.path.join(base, each), None) for base in bases for each in choices]
         return found
 
     def is_scratch(self, real: str) -> bool:
@@ -5409,15 +5631,15 @@ class ToolUse:
         is_above = self.name not in ("list_dir", "ls") and any(
             own.startswith(name.rstrip("/") + "/") for own in own_homes(home()) for name in names
         )
-        if is_above or any(map(in_own_home, names)) or (self.kind == "edit" and names & own_files()):
+        changes_own = self.kind == "edit" and (names & own_files() or is_within(real, os.path.realpath(home())))
+        if is_above or changes_own or any(map(in_own_home, names)):
             return real, OWN_FILES
         if self.is_scratch(real):
             return real, ""
         root = self.project.root
         inner = [os.path.relpath(each, root) if self.project.holds(each) else each for each in (named, real)]
-        readings = [name for each in inner for name in (each, each.replace("*", ""), each.partition(":")[0])]
-        if any(map(is_secret_file, readings)):
-            return named if "*" in named else real, "is a secret file"
+        if any(may_be_secret_file(each) or is_secret_file(each.partition(":")[0]) for each in inner):
+            return named if "*" in named else real, SECRET
         if not self.project.holds(real) or ("*" in named and ".." in named.partition("*")[2]):
             return real, "lies outside the workspace"
         return real, "can steer the gate or run code" if self.kind == "edit" and any(map(is_steering, inner)) else ""
@@ -5431,12 +5653,13 @@ class ToolUse:
         verdict = Verdict("block", OWN_FILES) if any(doubt == OWN_FILES for _, _, doubt in found) else verdict
         if verdict.word == "pass":
             return None
+        self.call.touches(path for path in paths if not path.startswith(("//", "\\\\")))
         card = title(ICONS[self.kind], self.project.name, f"wants to {self.kind}")
         for change, path, doubt in found if verdict.word == "ask" else []:
             card.name(path).add(f" {doubt}\n" if doubt else "\n")
             if self.kind == "edit":
                 diff = edit_diff(change, path)
-                diff = key_names(diff) if is_secret_file(path) or "secret" in doubt else diff
+                diff = key_names(diff) if is_secret_file(path) or doubt == SECRET else diff
                 card.exact(diff, "diff", can_run=bool(doubt)).add("\n")
         if self.kind == "read" and self.name not in ("read", "view", "read_file"):
             card.exact(json.dumps(self.arguments, ensure_ascii=False), "json")
@@ -5465,6 +5688,7 @@ class ToolUse:
             grant = (min(hosts), f"any fetch from {brief(min(hosts), 60)}")
         if verdict.word == "pass":
             return None
+        self.call.touches(names)
         shown = json.dumps(self.arguments, ensure_ascii=False, indent=1)
         card = title(ICONS[kind], self.project.name, "wants to use a tool").name(self.call.tool).add("\n")
         summary = f"{self.call.tool} {json.dumps(self.arguments, ensure_ascii=False)}"
@@ -5495,7 +5719,11 @@ def edit_diff(change: Change, path: str) -> str:
 def key_names(diff: str) -> str:
     """Of a secret file's diff, only which keys change."""
     pattern = r"""(?m)^([+-])[ \t]*(?:export )?["']?([A-Za-z_][\w.-]{0,60})["']?[ \t]*[=:](?=[ \t]*[^\s=])"""
-    return "\n".join(sign + name for sign, name in re.findall(pattern, diff)) + "\n(values are not shown)"
+    keys = [sign + name for sign, name in re.findall(pattern, diff)]
+    others = len(re.findall(r"(?m)^[+-][ \t]*[^\s#]", diff)) - len(keys)
+    return "\n".join(
+        [*keys, "(values are not shown" + (f"; other lines that change unseen: {others})" if others else ")")]
+    )
 
 
 def is_own_tool(name: str, root: str) -> bool:
@@ -5536,12 +5764,12 @@ def gate_tool(call: Call, action: Action) -> Json:
     mode = "away" if is_unattended() else current_mode()
     if action.verdict.word == "ask" and (mode == "desk" or not call.bot) and not is_granted(call, action):
         request = new_id()
-        audit("request", id=request, project=call.project.name, tool=call.tool, **action.record)
+        audit_request(call, action, request)
         audit("outcome", id=request, outcome="left to the editor")
         call.notice("⏸", "the editor waits for you", Text().name(action.summary))
         return permission("ask", "vct leaves this to the desk.")
     if not is_unattended():
-        note_chat(call.project, call.chat, state="working")
+        note_chat(call.project, call.chat, state="working", process="")
     call.wait_s = min(call.wait_s, HOOK_WAIT_S)
     answer = decide(call, action, meanwhile=lambda: still_waiting(call))
     if answer.is_yes:
@@ -5555,16 +5783,27 @@ def gate_tool(call: Call, action: Action) -> Json:
 
 
 def on_prompt_typed(call: Call, payload: Json) -> None:
-    prompt, was_sent = text_at(payload, "prompt"), store.get(f"continued:{call.chat}")
-    store.forget(f"continued:{call.chat}")
+    prompt, was_sent = text_at(payload, "prompt"), store.get(f"handed:{call.chat}")
+    store.forget(f"handed:{call.chat}")
     known = find_chat(call.project.root, call.chat)
-    note_chat(call.project, call.chat, state="working", title=known.get("title") or brief(prompt, 40))
+    note_chat(call.project, call.chat, state="working", process="", title=known.get("title") or brief(prompt, 40))
     if (was_sent and was_sent in prompt) or prompt.lstrip().startswith(("<system_notification", "[Terminal ")):
         return
     note_chat(call.project, call.chat, took_part=0, continued=0)
+    if is_scripted(call.chat):
+        return
+    store.put("mode-set", time.time(), HOUR)  # an older /away may still lie at Telegram
     if current_mode() == "away":
         set_mode("auto")
         call.notice("⌨️", "back at the desk", Text("A prompt was typed in the editor, so away mode has ended."))
+
+
+def is_scripted(chat: str) -> bool:
+    """Whether this is `copilot -p`, where nobody types. Only the interactive CLI runs below a loader."""
+    with contextlib.suppress(Fault, OSError):
+        is_cli = "client_name: github/cli" in read_text(copilot_home("session-state", chat, "workspace.yaml"))
+        return is_cli and "COPILOT_LOADER_PID" not in os.environ
+    return False
 
 
 def send_final_reply(call: Call, path: str) -> None:
@@ -5591,7 +5830,7 @@ def await_prompt(call: Call) -> None:
     bot, root, subject = call.phone(), call.project.root, find_chat(call.project.root, call.chat).get("title", "")
     card = title("💬", call.project.name, subject).add("The chat waits for your next prompt. Just type it.")
     action = Action("prompt", Verdict("ask", ""), "a chat waits for a prompt", card, {"subject": "wait for a prompt"})
-    request, call.wait_s = open_request(call, action), MODES["away"]
+    request, call.wait_s = new_request(call, action), MODES["away"]
 
     def look() -> None:
         still_waiting(call)
@@ -5601,11 +5840,11 @@ def await_prompt(call: Call) -> None:
             settle(request, "cancelled", "")
 
     note_chat(call.project, call.chat, state="waiting", process=this_process())
-    answer = Question(call, request, card, [[("✔️ Done", "done", "")]], None).wait(look, pause=0.1)
+    answer = Asking(call, request, card, [[("✔️ Done", "done", "")]], None).wait(look, pause=0.1)
     if call.prompts or answer.is_yes:
         answer = answer._replace(decision="approved")
     show(bot, request, Text("▶️ It goes on." if call.prompts else "✔️ It waits no longer."), [], state="closed")
-    audit("decision", id=request, decision=answer.decision, by=answer.who)
+    audit_decision(answer)
 
 
 def on_stop(call: Call, payload: Json) -> "Json | None":
@@ -5613,7 +5852,7 @@ def on_stop(call: Call, payload: Json) -> "Json | None":
     is_harness = path.endswith("events.jsonl") or bool(os.environ.get("COPILOT_CLI"))
     continued = find_chat(project.root, call.chat).get("continued", 0) if payload.get("stop_hook_active") else 0
     can_continue = not is_harness or continued < MAX_CONTINUATIONS
-    note_chat(project, call.chat, state="working", resumable=is_harness)
+    note_chat(project, call.chat, state="working", process="", resumable=is_harness)
     with poller(bot).listening(catch_up=True):
         is_away = current_mode() == "away"
         if is_away and path:
@@ -5633,7 +5872,7 @@ def on_stop(call: Call, payload: Json) -> "Json | None":
     if is_harness and continued == MAX_CONTINUATIONS - 1:
         prompt += f"\n\n{CAP_REQUEST}"
     note_chat(project, call.chat, state="working", process="", took_part=1, continued=continued + 1)
-    store.put(f"continued:{call.chat}", prompt[:200], 10 * MINUTE)
+    store.put(f"handed:{call.chat}", prompt[:200], 10 * MINUTE)
     expect_echo(call.chat, prompt)
     answer = {"decision": "block", "reason": prompt}
     return {**answer, "hookSpecificOutput": {"hookEventName": "Stop", **answer}}
@@ -5668,7 +5907,7 @@ class Watchdog:
             self.check()
 
     def check(self, *_: object) -> None:
-        if closing.is_set():
+        if closing.is_set() and not self.once.locked():
             self.deadline = min(self.deadline, time.monotonic() + 2)
         if time.monotonic() > self.deadline:
             self.fail("The hook ran out of time.")
@@ -5815,8 +6054,8 @@ class Agent:
         argv = agent_line(project, {**values, "prompt": prompt, "model": store.get(f"model:{self.root}", "")})
         call.chat, call.target, is_mirrored = session, Target(self.root, session), is_copilot(argv) and not is_heartbeat
         action = Action("agent", Verdict("allow", ""), brief(prompt), Text(), {"subject": prompt})
-        answer = Answer(open_request(call, action), "approved")
-        audit("decision", id=answer.request, decision="approved", by="phone" if call.prompts else "schedule")
+        answer = Answer(new_request(call, action), "approved", "phone" if call.prompts else "schedule")
+        audit_decision(answer)
         store.put(f"started:{session}", True, 90 * DAY)
         store.put(f"muted:{session}", is_heartbeat, 7 * DAY)
         subject = find_chat(self.root, session).get("title") or brief(prompt, 40)
@@ -5853,7 +6092,12 @@ class Relay:
 
     def tick(self, process: Process, is_silent: bool, prints_replies: bool) -> None:
         now, bot = int(time.monotonic()), self.call.phone()
-        if now == self.typed or is_silent:
+        if now == self.typed:
+            return
+        later = time.time() + MINUTE  # a prompt that queues behind this run does not expire during it
+        store.run("UPDATE inbox SET expires = ? WHERE root = ? AND expires < ?", later, self.call.project.root, later)
+        if is_silent:
+            self.typed = now
             return
         if not self.typed or now % 4 == 0:
             background(functools.partial(best_effort, bot, "sendChatAction", chat_id=bot.owner, action="typing"))
@@ -5884,7 +6128,7 @@ def list_chats(mirror: Mirror) -> None:
         with contextlib.suppress(OSError, ValueError):
             if not chat.is_flat:
                 chat.read(WINDOW)
-        place, changed = mirror.home_of(chat), time.localtime(mirror.history[path][0] / 1e9)
+        place, changed = mirror.project_of(chat), time.localtime(mirror.history[path][0] / 1e9)
         if place:
             shown += 1
             print(reveal(f"{time.strftime('%Y-%m-%d %H:%M', changed)}  {place[0]}  {chat.title}  {path}"))
@@ -5924,9 +6168,10 @@ def keep_watching(mirror: Mirror, bot: "Bot | None", interval: float) -> None:
         background(functools.partial(publish_menu, bot))
     while not closing.is_set():
         try:
-            if bot and time.monotonic() >= next_check:
+            if agent and time.monotonic() >= next_check:
                 next_check, has_agent = time.monotonic() + 5, False
-                deaf_until = keep_listening(bot, listening, deaf_until)
+                agent.bot = mirror.bot = needed_bot()  # setup may have stored another token
+                deaf_until = keep_listening(agent.bot, listening, deaf_until)
                 has_agent = announce_watcher(Call("watch", Project(root)))
             mirror.tick()
             if agent and has_agent:
@@ -5996,26 +6241,12 @@ def hook_entry(event: str) -> Json:
     return {"type": "command", "command": command, **lines, "timeoutSec": HOOK_TIMEOUTS[event]}
 
 
-def server_files() -> dict[str, str]:
-    """Each user-level MCP configuration, with the name of its list of servers."""
-    import glob
-
-    folders = [folder for folder in editor_folders() if os.path.isdir(folder)] or editor_folders()[:1]
-    profiles = [
-        each for folder in folders for each in glob.glob(os.path.join(glob.escape(folder), "profiles", "*", ""))
-    ]
-    files = {os.path.join(folder, "mcp.json"): "servers" for folder in folders + profiles}
-    return {**files, copilot_home("mcp-config.json"): "mcpServers"}
-
-
 def registration(is_wanted: bool) -> "dict[str, str | None]":
     """The new text of each file that registers vct; None to delete it. A file that cannot be changed stops all."""
     hooks = {"version": 1, "hooks": {event: [hook_entry(event)] for event in HOOK_TIMEOUTS}}
-    files: dict[str, str | None] = {}
-    for path in hook_files():
-        files[path] = json.dumps(hooks, indent=2) + "\n" if is_wanted else None
-        instructions = os.path.join(os.path.dirname(os.path.dirname(path)), "instructions", "vct.instructions.md")
-        files[instructions] = f"---\napplyTo: '**'\n---\n{INSTRUCTIONS}" if is_wanted else None
+    texts = dict.fromkeys(hook_files(), json.dumps(hooks, indent=2) + "\n")
+    texts |= dict.fromkeys(instruction_files(), f"---\napplyTo: '**'\n---\n{INSTRUCTIONS}")
+    files = {path: text if is_wanted else None for path, text in texts.items()}
     for path, section in server_files().items():
         text = read_text(path, encoding="utf-8")  # a BOM stays too
         servers = parse_jsonc(text, path).get(section, {})
@@ -6134,7 +6365,7 @@ def setup(options: Json) -> int:
     os.chmod(os.path.dirname(made_home("vct.py")), 0o700)
     bot = connect_bot()
     install_copy()
-    write_registration(files)
+    write_registration(registration(is_wanted=True))  # read again, as pairing can take minutes
     publish_menu(bot)
     offer_read_only_rules()
     call = Call("setup", project)
@@ -6267,7 +6498,7 @@ def use_from_terminal(name: str, flags: Json, **arguments: Any) -> int:
     result = use_tool(name, arguments, make_call)
     if result.value:
         print(result.value)
-    elif result.is_error or "background" in result.text:
+    elif result.is_error or result.is_notable:
         warn(result.text)
     return result.code
 
@@ -6442,6 +6673,8 @@ def leave(name: str) -> None:
             thread.join(max(0, deadline - time.monotonic()))
     while running and sys.platform != "win32" and time.monotonic() < deadline:
         time.sleep(0.01)
+    while under_way and name != "serve" and time.monotonic() < deadline + 10:  # else it would be sent again
+        time.sleep(0.01)
     with contextlib.suppress(OSError, IndexError):
         os.remove(life_sign[-1].name)
     if bot and name not in ("watch", "--deliver") and (has_mail(bot, "paced") or has_mail(bot, "urgent")):
@@ -6455,7 +6688,7 @@ def leave(name: str) -> None:
 def main(arguments: "list[str] | None" = None) -> None:
     arguments, name, code = sys.argv[1:] if arguments is None else arguments, "", 1
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(encoding="utf-8", errors="replace")
+        getattr(stream, "reconfigure", lambda **_: None)(encoding="utf-8", errors="replace")
     try:
         name, options, operands = parse_arguments(arguments)
         result = SUBCOMMANDS[name].run(options, *operands)

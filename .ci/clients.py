@@ -85,8 +85,6 @@ class Copilot(Installed):
         self.watch()
         view = "^view$", {"path": str(suite.put(self.project / "notes.md", "text"))}
         self.finish(self.copilot(view, "All **done** ✓"))
-        self.phone.message("All done ✓")
-        print([(m["text"],m["silent"]) for m in self.phone.messages])
         self.assertEqual(
             (self.phone.message("All done ✓")["silent"], self.phone.message("Do the")["silent"]), (False, True)
         )
@@ -105,7 +103,9 @@ class Copilot(Installed):
     STEPS = ("First reply", bash("echo fine > report.txt"), ("vct-send_file", {"path": "report.txt"}), "Second reply")
 
     def test_away_continues_the_same_chat(self):
+        self.watch()
         self.phone.say("/away")
+        self.phone.message("Mode: away")
         process = self.copilot(*self.STEPS)
         self.follow_up()
         last = self.phone.message("Second reply")["message_id"]

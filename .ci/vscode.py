@@ -113,7 +113,11 @@ class VSCode(Installed):
 
     def test_its_own_tools_go_through_the_hook(self):
         settings = self.project / ".vscode" / "settings.json"
-        edits = [(self.project / "a.py", "x"), (settings, '{"chat.useHooks": false}'), (self.project / "package.json", "{}")]
+        edits = [
+            (self.project / "a.py", "x"),
+            (settings, '{"chat.useHooks": false}'),
+            (self.project / "package.json", "{}"),
+        ]
         edits = [("^create_file$", {"filePath": str(path), "content": text}) for path, text in edits]
         self.prompt("Use your tools", terminal("touch yes"), terminal("touch no"), *edits, "Reply one")
         for text, label in (("touch yes", "Approve"), ("touch no", "❌"), ("useHooks", "❌"), ("+{}", "Approve")):
@@ -143,7 +147,16 @@ class VSCode(Installed):
         self.phone.message("Fourth reply")
         time.sleep(10)  # for the slower of the chat's two files
         mirrored = "\n".join(message["text"].partition("\n")[2] for message in self.phone.find("💬"))
-        expected = ["👤 Read", "notes.md", "First reply", "👤 Go", "touch one", "Second reply", "touch two", "Third reply"]
+        expected = [
+            "👤 Read",
+            "notes.md",
+            "First reply",
+            "👤 Go",
+            "touch one",
+            "Second reply",
+            "touch two",
+            "Third reply",
+        ]
         found = re.findall(r"👤 \w+|notes\.md|touch \w+|\w+ reply", mirrored)
         self.assertEqual(found, [*expected, "👤 Last", "Fourth reply"], mirrored)
 
