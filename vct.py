@@ -369,13 +369,14 @@ class Unparsable(Exception):
 class Word:
     """One word as the program would get it. A nested script stands in its value as `$_`."""
 
-    __slots__ = ("expands", "origin", "plain", "quoted", "scripts", "value")
+    __slots__ = ("expands", "is_unknown", "origin", "plain", "quoted", "scripts", "value")
 
     def __init__(self) -> None:
         self.value = ""
         self.origin: list[int] = []  # for each character its place in the outermost text; -1 unless literal
         self.plain = True  # the shell passes it on as it is
         self.expands = False
+        self.is_unknown = False  # it holds a variable that the script itself has set
         self.quoted = False  # it begins with a quote
         self.scripts: list[list[Command]] = []
 
@@ -563,6 +564,7 @@ WRAPPERS = {
     "xargs": (r"-[adEILnPs]|--(max-args|max-procs|delimiter|arg-file)", 0),
     **dict.fromkeys(("doas", "nice", "ionice", "stdbuf", "exec", "watch"), (r"-[uCncioea]", 0)),
     **dict.fromkeys(("nohup", "time", "command", "builtin", "setsid", "busybox", "caffeinate", "pkexec"), ("", 0)),
+    **dict.fromkeys(("wsl", "start", "start-process"), (r"-[du]|--(distribution|user)", 0)),
     **dict.fromkeys(("function", "flock", "exist", "defined", "errorlevel"), ("-w", 1)),
 }
 POSIX_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "fish", "su"}
@@ -580,6 +582,7 @@ class Step(NamedTuple):
     code: list[Word]  # the words that the program runs as a script
     decoded: str  # the script of a PowerShell -EncodedCommand
     scope: tuple[int, ...]  # a `cd` holds for later steps whose scope begins with its own
+    is_function: bool  # the script itself has defined that name
 
     @property
     def args(self) -> list[str]:
@@ -598,18 +601,21 @@ def peel(command: Command, dialect: str) -> list[Word]:
     """The words from the program on, after keywords, assignments and wrappers."""
     words, at, called = command.words, 0, command.after == "&"
     values = [word.value for word in words] + [""]
-    while at < len(words) and not command.is_data:
+    is_in_test = command.after in ("&&", "||") and values[-2:] == ["]]", ""]
+    while at < len(words) and not command.is_data and not is_in_test:
         name = program_name(values[at])
-        if name in WRAPPERS and not (name == "command" and values[at + 1] in ("-v", "-V")):
+        if name in WRAPPERS and f"{name} {values[at + 1]}" not in ("command -v", "command -V", "sudo -l"):
             takes_value, operands = WRAPPERS[name]
             at += 1
-            while at < len(words) and values[at].startswith("-"):
+            while at < len(words) and re.match(r"-|/[a-zA-Z]+$|$" if name == "start" else "-", values[at]):
                 at += 2 if re.fullmatch(takes_value, values[at]) else 1
             at += operands
         elif dialect == "powershell" and (name == "." or values[at + 1] in ("=", "+=")):
             at, called = at + (1 if name == "." else 2), name == "."
-        elif dialect == "cmd" and name == "for" and "do" in values[at:]:
-            at = values.index("do", at)
+        elif dialect == "cmd" and name == "for":
+            at = next((n for n in range(at, len(words)) if values[n].lower() == "do"), len(words))
+        elif dialect == "cmd" and values[at + 1].lower() in ("equ", "neq", "lss", "leq", "gtr", "geq"):
+            at += 3
         elif name in KEYWORDS or values[at] == "/i" or values[at + 1] == "()" or re.match(NOT_A_PROGRAM, values[at]):
             at += 1
         elif dialect == "powershell" and not called and (words[at].quoted or values[at].startswith(("$", "["))):
@@ -622,8 +628,9 @@ def peel(command: Command, dialect: str) -> list[Word]:
 def reads_script_from_stdin(name: str, args: list[str]) -> bool:
     if name in POSIX_SHELLS or name in ("powershell", "pwsh"):
         options = args[: args.index("--")] if "--" in args else args
-        has_script = any(not re.fullmatch(r"-.*|pipefail|/dev/stdin", arg) for arg in options)
-        return "-s" in options or "-" in options or not (has_script or "-n" in options)
+        pairs = zip(["", *options], options, strict=False)
+        script = next((arg for flag, arg in pairs if arg[:1] != "-" and not re.fullmatch(r"-[a-z]{0,9}o", flag)), "")
+        return "-s" in options or "-" in options or (script in ("", "/dev/stdin") and "-n" not in options)
     return name in ("iex", "invoke-expression") and not args
 
 
@@ -664,7 +671,9 @@ class Script:
     def __init__(self, text: str, dialect: str) -> None:
         self.steps: list[Step] = []
         self.error = ""
-        self.budget = 4 * MAX_SCRIPT  # characters to lex, those of nested scripts included
+        self.functions: set[str] = set()
+        self.variables: set[str] = set()  # those that it sets for itself
+        self.budget = 4 * len(text) + 64 * KIB  # characters to lex, those of nested scripts included
         lexer = self.add_text(text, dialect, None, ())
         self.is_single = len(lexer.commands) == 1 and not lexer.operators
 
@@ -682,12 +691,25 @@ class Script:
                     self.add_commands(script, dialect, (*scope, len(self.steps)))
             self.add_step(command, dialect, scope)
 
+    def note_names(self, command: Command, program: str) -> None:
+        """After `HOME=/tmp/x` or `halt() {...}`, those names no longer mean what they usually do."""
+        for word in command.words:
+            word.is_unknown = word.expands and not self.variables.isdisjoint(re.findall(r"\$\{?(\w+)", word.value))
+        if program in ("", "export", "local"):
+            self.variables.update(word.value.partition("=")[0] for word in command.words if "=" in word.value)
+        head = " ".join(word.value[:100] for word in command.words[:2])
+        function = re.match(r"function (\w+)|(\w+) ?\(\)", head)
+        if function:
+            self.functions.add((function[1] or function[2]).lower())
+
     def add_step(self, command: Command, dialect: str, scope: tuple[int, ...]) -> None:
         words = peel(command, dialect)
         name = program_name(words[0].value) if words else ""
         code, inner = code_words(command, name, words, dialect)
         decoded = encoded_command(name, [word.value for word in words]) if inner == "powershell" else ""
-        self.steps.append(Step(command, name, words, dialect, code, decoded, scope))
+        if dialect == "sh":
+            self.note_names(command, name)
+        self.steps.append(Step(command, name, words, dialect, code, decoded, scope, name in self.functions))
         scope = (*scope, len(self.steps))
         if decoded:
             self.add_text(decoded, inner, [-1] * len(decoded), scope)
@@ -755,17 +777,24 @@ def judge(command: str, dialect: str, folder: "str | None", project: Project) ->
 FOLDER_CHANGERS = {"cd", "chdir", "pushd", "popd", "set-location", "sl", "push-location", "pop-location"}
 REMOVERS = {"rm", "remove-item", "ri", "del", "erase", "rd", "rmdir"}
 WRITERS = REMOVERS | {"mv", "cp", "tee", "ln", "chmod", "truncate", "move", "copy", "set-content", "move-item"}
+TEXT_PROGRAMS = {"git", "gh", "echo", "printf", "grep", "rg", "sed", "write-output"}
 FETCHERS = {"curl", "wget", "iwr", "irm", "invoke-webrequest", "invoke-restmethod"}
-SYSTEM_FOLDER = r"""(/|/(mnt/)?[a-z]|/(bin|boot|dev|etc|home|lib|lib64|opt|proc|root|sbin|srv|sys|usr|var|system|library
-    |applications|users|volumes|private)|/usr/(bin|lib|lib64|sbin|share)|/var/lib|/system/library|/private/(etc|var)
-    |[a-z]:(/windows(/system32)?|/users|/programdata|/program\ files(\ \(x86\))?)?)"""
+SYSTEM_FOLDER = r"""(/|/[cd]|/mnt/[a-z]|/(bin|boot|dev|etc|home|lib|lib64|opt|proc|root|sbin|srv|sys|usr|var|system
+    |library|applications|users|volumes|private)|/usr/(bin|lib|lib64|sbin|share)|/var/lib|/system/library
+    |/private/(etc|var)|[a-z]:(/windows(/system32)?|/users|/programdata|/program\ files(\ \(x86\))?)?)"""
 DISK = r"/dev/((sd|hd|vd|xvd)[a-z]+\d*|(nvme|mmcblk|r?disk|md|dm-)\d\w*|(disk|mapper)/.+)|//\./physicaldrive\d+"
 DISK_TOOLS = {  # with the argument that makes each one fatal, if it needs one
     **dict.fromkeys(("format-volume", "clear-disk", "diskpart"), ""),
     "format": r"[A-Za-z]:\\?",
     "diskutil": r"(?i)erase(disk|volume)|(zero|random|partition)disk|reformat",
 }
-WINDOWS_PLACES = {"systemroot": "c:/windows", "windir": "c:/windows", "systemdrive": "c:", "homedrive": "c:"}
+WINDOWS_PLACES = {
+    **dict.fromkeys(("SYSTEMROOT", "WINDIR"), "c:/windows"),
+    **dict.fromkeys(("SYSTEMDRIVE", "HOMEDRIVE"), "c:"),
+    "HOMEPATH": "/users/someone",
+    "PROGRAMFILES": "c:/program files",
+    "PROGRAMDATA": "c:/programdata",
+}
 
 
 def comparable(path: str) -> str:
@@ -775,12 +804,17 @@ def comparable(path: str) -> str:
 
 def named_path(text: str, word: Word, dialect: str, cwd: "str | None") -> str:
     """The comparable path that `text`, from `word`, certainly names; else empty."""
-    places = {"home": user_home(), "userprofile": user_home(), "vct_home": home(), **WINDOWS_PLACES}
-    places.update({"programfiles": "c:/program files", "programdata": "c:/programdata", "pwd": cwd or "$"})
-    match = word.expands and re.match(r"(?i)\$\{?(?:env:)?(\w+)(?::?\?[^}]*)?\}?|%(\w+)%", text)
-    if match:
-        text = places.get((match[1] or match[2]).lower(), "$") + text[match.end() :]
-    elif re.match(r"~([\\/]|$)", text) and (dialect == "powershell" or (not word.quoted and not word.plain)):
+
+    def known_value(variable: "re.Match[str]") -> str:
+        name, user = variable[1] or variable[2], os.path.basename(user_home())
+        places = {"HOME": user_home(), "USERPROFILE": user_home(), "USER": user, "USERNAME": user, **WINDOWS_PLACES}
+        return {**places, "VCT_HOME": home(), "PWD": cwd or "$"}.get(name if dialect == "sh" else name.upper(), "$")
+
+    if word.is_unknown or len(text) > 4096:
+        return ""
+    if word.expands:
+        text = re.sub(r"(?i)\$\{?(?:env:)?(\w+)(?::?[?-][^{}]*(?=\}))?\}?|%(\w+)%", known_value, text)
+    if re.match(r"~([\\/]|$)", text) and (dialect == "powershell" or (not word.quoted and not word.plain)):
         text = user_home() + text[1:]
     if not text or (word.expands and re.search("[$%]", text)) or (dialect == "sh" and text.startswith("\\")):
         return ""
@@ -797,7 +831,7 @@ def operand_paths(step: Step, cwd: "str | None", words: "list[Word] | None" = No
         braces = None if word.plain else re.fullmatch(r"([^{}]{0,200})\{([^{}]*,[^{}]*)\}([^{}]{0,200})", text)
         texts = [braces[1] + each + braces[3] for each in braces[2].split(",")] if braces else [text]
         for each in text.split(",") if step.dialect == "powershell" else texts:
-            is_switch = step.dialect != "sh" and re.fullmatch(r"(/[A-Za-z](:\S*)?)+", each)
+            is_switch = step.dialect != "sh" and re.fullmatch(r"(/[A-Za-z](:[^\s/]*+)?)++", each)
             if not each.startswith("-") and not is_switch:
                 paths.append(named_path(each, word, step.dialect, cwd))
                 if not word.plain or step.dialect != "sh":
@@ -814,7 +848,8 @@ def steps_with_folders(script: Script, folder: "str | None") -> Iterator[tuple[S
         if step.name in FOLDER_CHANGERS:
             paths = [user_home()] if step.name == "cd" and not step.args and step.dialect == "sh" else []
             paths += operand_paths(step, cwd)
-            folders[step.scope] = paths[0] if len(paths) == 1 and 0 < len(paths[0]) < 4096 else None
+            is_known = len(paths) == 1 and 0 < len(paths[0]) < 4096 and not script.functions  # those run later
+            folders[step.scope] = paths[0] if is_known else None
 
 
 def is_vital(path: str) -> bool:
@@ -823,7 +858,8 @@ def is_vital(path: str) -> bool:
 
 
 def has_flag(step: Step, pattern: str) -> bool:
-    return any(re.fullmatch(pattern, arg) for arg in step.args)
+    args = step.args if step.dialect != "powershell" else [re.sub("^[–—―]", "-", arg) for arg in step.args]
+    return any(len(arg) < 200 and re.fullmatch(pattern, arg) for arg in args)
 
 
 def catastrophe(step: Step, cwd: "str | None") -> str:
@@ -835,8 +871,8 @@ def catastrophe(step: Step, cwd: "str | None") -> str:
     if overwrites_disk(step):
         return "it formats or overwrites a disk"
     if step.name in ("chmod", "chown", "chgrp") and has_flag(step, r"-[a-z]*R[a-z]*|--recursive"):
-        paths = operand_paths(step, cwd)
-        if any(re.fullmatch(SYSTEM_FOLDER, path, re.VERBOSE) and path != comparable(user_home()) for path in paths):
+        paths = set(operand_paths(step, cwd)) - {comparable(user_home()), "/opt", "/srv"}
+        if any(re.fullmatch(SYSTEM_FOLDER, path, re.VERBOSE) for path in paths):
             return "it changes the permissions of the whole system. Name the exact folder instead"
     if is_forced_push(step):
         return "a forced push can destroy other people's commits. Use git push --force-with-lease"
@@ -856,13 +892,19 @@ def deletes_vital_folder(step: Step, cwd: "str | None") -> bool:
         tests = " ".join(step.args[start:]) + " "
         unfiltered = r"(-(xdev|depth|mount|print|type [fd]|mindepth 1) )*(-delete|-exec(dir)? (\S*/)?rm .*?) (-print )?"
         words, recursive = words[:start], bool(re.fullmatch(unfiltered, tests))
+        if recursive and not words:
+            return is_vital(comparable(cwd or "."))
     elif step.dialect == "sh":
         recursive = step.name == "rm" and has_flag(step, r"-[a-zA-Z]{0,9}[rR][a-zA-Z]*|--r\w*")
     else:
         flag = r"(?i)-r(e(c\w*)?)?(:\$true)?|-[fv]*r[rfv]*|--recursive|(/[a-z])*/s(/[a-z])*"
-        glued = re.fullmatch(r"(rd|rmdir|del|erase)(/[a-z])*/s(/[a-z])*", step.name)
+        glued = re.fullmatch(r"(rd|rmdir|del|erase)(/[a-z])*/s(/[a-z])*", step.name[:200])
         recursive = bool(glued) or (step.name in REMOVERS and has_flag(step, flag))
         recursive &= not has_flag(step, r"(?i)-(inc|fi)\w*")
+        listing = step.command.upstream.words if step.command.upstream else []
+        operands = [word for word in listing[1:] if word.value.lower() not in ("-path", "-force", "-recurse")]
+        if len(operands) == 1 and listing[0].value.lower() in ("get-childitem", "gci", "ls", "dir"):
+            words = words + operands
     return recursive and any(map(is_vital, operand_paths(step, cwd, words)))
 
 
@@ -894,15 +936,21 @@ def is_forced_push(step: Step) -> bool:
     if args[:1] != ["push"] or "-n" in args:
         return False
     pairs = zip(args, args[1:], strict=False)
-    return any(before != "-o" and re.fullmatch(r"--force|-[46dquv]*f\w*|\+.+", arg) for before, arg in pairs)
+    return any(
+        before not in ("-o", "--push-option") and re.fullmatch(r"--force|-[46dquv]*f\w*|\+.+", arg)
+        for before, arg in pairs
+    )
 
 
 def powers_off(step: Step) -> bool:
     if step.name in ("systemctl", "loginctl", "launchctl", "init", "telinit"):
         verbs = [arg for arg in step.args if not arg.startswith("-")][:1]
         return any(verb in ("reboot", "poweroff", "halt", "kexec", "0", "6") for verb in verbs)
-    names = ("shutdown", "reboot", "halt", "poweroff", "stop-computer", "restart-computer")
-    return step.name in names and not has_flag(step, r"-c|[-/][aA]|--show|-k")
+    if step.name not in ("shutdown", "reboot", "halt", "poweroff") or step.is_function:
+        return step.name in ("stop-computer", "restart-computer")
+    is_systems = re.fullmatch(r"(?i)((/usr)?/s?bin/|.*system32[\\/])?[^\\/]+", step.words[0].value)
+    acts = step.dialect == "sh" or has_flag(step, "[-/].+")  # on Windows it only prints its help without one
+    return bool(is_systems) and acts and not has_flag(step, r"-c|[-/][aA]|--show|-k")
 
 
 def downloads(command: Command, dialect: str) -> bool:
@@ -924,7 +972,7 @@ def runs_download(step: Step) -> bool:
         while upstream and len(sources) < MAX_NESTING:
             sources.append(upstream)
             upstream = upstream.upstream
-    elif step.name in POSIX_SHELLS or step.name in ("source", "."):
+    elif step.name in POSIX_SHELLS | {"source", "."} and step.args[:1] != ["-n"]:
         words += [word for word in step.words[1:] if not word.value.startswith("-")][:1] if not step.code else []
     elif step.name.startswith("$_") and step.dialect == "powershell":
         words += step.words[:1]
@@ -1040,18 +1088,24 @@ def gate_change(step: Step, cwd: "str | None") -> str:
 def reconfigures_vct(step: Step) -> bool:
     if not re.fullmatch(r"(.*/)?(python[\d.]*w?|py|uvx?|pipx|vct(\.pyz?)?)", step.name):
         return False
-    names_vct = any(re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value) for value in [step.name, *step.args])
-    verb = next((arg for arg in step.args if arg in ("setup", "mode", "notify", "ask", "check")), "")
-    return "--accept-policy" in step.args or (names_vct and verb in ("setup", "mode"))
+    values = [step.name, *step.args]
+    start = next((n for n, value in enumerate(values) if re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value)), None)
+    if start is None:
+        return False
+    pairs = zip(values[start:], values[start + 1 :], strict=False)
+    verb = next(
+        (arg for before, arg in pairs if not re.match("--workspace|--remove|--$", arg) and before != "--workspace"), ""
+    )
+    return verb in ("setup", "mode", "--accept-policy")
 
 
 def names_own_home(step: Step, cwd: "str | None") -> bool:
     """As a word, or within one, as in `python -c "open('~/.vct/.env')"`. A commit message may mention it."""
-    only_text = step.command.is_data or step.name in ("git", "gh", "echo", "printf", "grep", "rg", "write-output")
+    only_text, code = step.command.is_data or step.name in TEXT_PROGRAMS, set(step.code)
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
     for word in targets if step.command.is_data else step.command.words + targets:
         paths = [named_path(text, word, step.dialect, cwd) for text in {word.value, word.value.partition("=")[2]}]
-        if not only_text and word not in step.code:
+        if not only_text and word not in code:
             mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value)
             paths += [comparable(user_home() + text[1:] if text[0] == "~" else text) for text in mentions]
         if any(in_own_home(path) for path in paths if path):
@@ -1064,9 +1118,8 @@ def writes_own_files(step: Step, cwd: "str | None") -> bool:
     if step.name in WRITERS or (step.name == "sed" and has_flag(step, "-i.*|--in-place.*")):
         written += step.words[-1:] if step.name in ("cp", "copy") else step.words[1:]
     paths = [path for path in operand_paths(step, cwd, written) if re.search(r"vct|mcp|hooks$|\.copilot$", path)]
-    return any(
-        own == path or (".copilot" in path and own.startswith(path + "/")) for path in paths for own in own_files()
-    )
+    owns = own_files() if paths else ()
+    return any(own == path or (".copilot" in path and own.startswith(path + "/")) for path in paths for own in owns)
 
 
 # ---- What is allowed
@@ -1074,18 +1127,21 @@ def writes_own_files(step: Step, cwd: "str | None") -> bool:
 INVISIBLE = (  # printable to Python, yet blank on a screen or deleted by Telegram
     "\u030a\u0333\u033f\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef"
 )
-SECRET_FILE = r"""(^|/)(\.env(?!\.(example|sample|template|dist)$)([-._*][^/]*)?|\.envrc|\.dev\.vars
-    |[^/]+(?<!process)(?<!meta)\.env|id_(rsa|dsa|ecdsa|ed25519)(?![^/]*\.pub$)[^/]*|kubeconfig|[._]netrc
-    |[^/]*\.(pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|tfvars|tfstate)|\.(npmrc|pypirc|pgpass|htpasswd|git-credentials)
-    |\.?(credentials|secrets?)(\.(json|ya?ml|toml|ini|txt|env))|\.?credentials|service[-_]account[^/]*\.json
-    |\.docker/config\.json|gh/hosts\.yml|proc/\w+/environ|etc/shadow)$|(^|/)\.(ssh|aws|gnupg|kube|secrets)(/|$)"""
+SECRET_FILE = r"""(^|/)(\.env(?!\.(example|sample|template|dist)$)([-._*\d][^/]*)?|\.envrc|\.dev\.vars|\.vault-token
+    |[^/]+(?<!process)(?<!meta)\.env|id_(rsa|dsa|ecdsa|ed25519)(?![^/]*\.pub$)[^/]*|kubeconfig|[._]netrc|\.my\.cnf
+    |[^/]*\.(pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|tfvars(\.json)?|tfstate)|\.(npmrc|pypirc|pgpass|htpasswd)
+    |\.?(credentials|secrets?)(\.(?!example)\w+)?\.(json|ya?ml|toml|ini|txt|env)|(\.git-|\.)?credentials
+    |(service[-_]?account|client_secret)[^/]*\.json|\.docker/config\.json|gh/hosts\.yml|proc/\w+/environ|etc/shadow
+    )(~|\.(bak|backup|old|orig))?$|(^|/)\.(ssh|aws|gnupg|kube|secrets)(/|$)"""
+LAUNCHERS = ("npm", "pnpm", "yarn", "bun")
 # Flags that run a program, write a file or reach hidden files: the short ones, then the long ones.
-ANY_PROGRAM_FLAGS = "output outfile out-dir exec eval config write fix in-place delete"
+ANY_PROGRAM_FLAGS = "output outfile out-dir exec eval config write fix in-place delete require import loader"
 RISKY_FLAGS = {
-    "git": ("O", "ext-diff textconv paginate open-files-in-pager upload-pack receive-pack show-signature help"),
+    "git": ("O", "ext-diff textconv paginate open-files-in-pager upload-pack receive-pack help no-index"),
     "rg": ("zuL.", "pre hostname-bin search-zip hidden unrestricted follow no-ignore"),
     "grep": ("R", "dereference-recursive"),
-    "pytest": ("poc", "basetemp pastebin junitxml junit-xml log-file debug rootdir override-ini cov-report html pdb"),
+    "pytest": ("poc", "basetemp pastebin junitxml junit-xml log-file debug rootdir override-ini cov-report html"),
+    **dict.fromkeys(LAUNCHERS, ("ocur", "updateSnapshot update-snapshots")),
     "fd": ("xXHuL", "exec-batch hidden unrestricted follow"),
     "sort": ("oT", "compress-program"),
     "tree": ("oRl", ""),
@@ -1098,10 +1154,13 @@ RISKY_FLAGS = {
 }
 RISKY_ARGUMENTS = {  # the same in other shapes
     "find": r"-(exec|execdir|ok|okdir|delete|fls|fprint|fprint0|fprintf|files0-from|L|follow)",
-    "rg": r"--no-ignore.*",
-    "pytest": r"@.*",
+    "rg": r"--(no-ignore|type-add).*",
+    "git": r"--show-sig.*",
+    "pytest": r"@.*|--(pdb|pyargs|tx|report-log).*",
     "make": r".*=.*",
 }
+HARMLESS_FLAGS = r"--(text|co|cov(=.*)?|cov-report=term[\w-]*)"  # whole flags that look like the start of risky ones
+TAKES_VALUE = {"git": "SG", "rg": "tTgeABCm", "pytest": "km"}  # short flags whose value may be glued on
 NATIVE_PROGRAMS = {"git", "rg", "pytest", "python", "findstr"}  # on Windows they get their arguments as written
 
 
@@ -1115,7 +1174,7 @@ def is_secret_file(path: str) -> bool:
 
 def may_be_secret_file(pattern: str) -> bool:
     """The same for a pattern that aims at one. `*` aims at nothing in particular."""
-    name = posixpath.basename(pattern)[:40]
+    name = posixpath.basename(pattern)[:40].lower()
     if not re.search(r"[*?\[]", name) or name in ("*", "**", "*.*"):
         return is_secret_file(pattern)
     import fnmatch
@@ -1170,31 +1229,46 @@ def risky_flag(step: Step, covered: int) -> str:
     name = "pytest" if step.args[:2] == ["-m", "pytest"] else step.name
     letters, names = RISKY_FLAGS.get(name, ("", ""))
     args = step.args[covered - 1 :]
-    if name in ("npm", "pnpm", "yarn", "bun"):  # any flag of the launcher itself can change what it launches
+    if name in LAUNCHERS:  # any flag of the launcher itself can change what it launches
         launcher_args = args[: args.index("--")] if "--" in args else args
     else:
         launcher_args = step.args[:1] if name == "git" else []
     for arg in args:
-        long = arg.lstrip("-").partition("=")[0] if arg.startswith("--" if name != "go" else "-") else ""
+        is_long = arg.startswith("--" if name != "go" else "-") and not re.fullmatch(HARMLESS_FLAGS, arg)
+        long = arg.lstrip("-").partition("=")[0] if is_long else ""
+        cluster = re.split(rf"[^A-Za-z.\d]|[={TAKES_VALUE.get(name, '')}]", arg[1:], maxsplit=1)[0]
         if (
             (long and any(flag.startswith(long) for flag in f"{ANY_PROGRAM_FLAGS} {names}".split()))
-            or (re.match(r"-[^-]", arg) and set(letters) & set(re.split(r"[^A-Za-z.\d]", arg[1:])[0]))
+            or long.startswith(("output", "config"))
+            or (arg.startswith("-") and set(letters) & set(cluster))
             or (name in RISKY_ARGUMENTS and re.fullmatch(RISKY_ARGUMENTS[name], arg))
             or (arg.startswith("-") and arg in launcher_args)
         ):
             return f"the flag {arg} can run a program, write a file or reach hidden ones"
         is_batch = step.dialect != "sh" and name not in NATIVE_PROGRAMS and name != "select-string"
-        if is_batch and re.search(r"[&|<>^%*?\[]", arg):
+        only_lists = name in ("ls", "dir", "gci", "get-childitem")
+        if is_batch and re.search(r"[&|<>^%]" if only_lists else r"[&|<>^%*?\[]", arg):
             return f"Windows may expand or run part of {arg}"
     return ""
 
 
+def possible_paths(step: Step) -> list[str]:
+    """The arguments, less those that are certainly a text to search for."""
+    args, at = step.args, 0
+    if step.name == "git" and args[:1] == ["log"]:
+        return [arg for arg in args if not re.match("-[SG].|--(grep|format|pretty)=", arg)]
+    if step.name not in ("rg", "grep") or has_flag(step, r"-\w*[ef].*|--(reg|file).*"):
+        return args
+    takes_value = r"-[ABCm]|--(context|max-count)" + (r"|-[tTg]|--(type|glob)" if step.name == "rg" else "")
+    while at < len(args) and re.fullmatch(rf"-[nilwFvsSHoc]+|({takes_value})(=?[\w*!].*)?", args[at]):
+        at += 2 if re.fullmatch(takes_value, args[at]) else 1
+    return [arg for n, arg in enumerate(args) if n != at or arg.startswith("-")]
+
+
 def risky_path(step: Step, folder: str, project: Project) -> str:
-    args = step.args
-    if step.name in ("rg", "grep") and not has_flag(step, r"-\w*[ef].*|--(reg|file).*"):
-        pattern = next((n for n, arg in enumerate(args) if not re.fullmatch("-[nilwFvsHo]+", arg)), len(args))
-        args = [arg for n, arg in enumerate(args) if n != pattern or arg.startswith("-")]
-    for arg in args:
+    for arg in possible_paths(step):
+        if len(arg) > 4096:
+            return "an argument is too long to check"
         texts = {arg, arg.partition("=")[2], arg.lstrip("@")}
         if arg.startswith("-"):  # a value may be glued to any letter of a cluster
             texts |= {arg[n:] for n in range(2, 10) if arg[1:n].isalnum()}
@@ -1208,8 +1282,10 @@ def risky_path(step: Step, folder: str, project: Project) -> str:
             real = "" if is_drive or is_provider else os.path.realpath(os.path.join(folder, text))
             if not project.holds(real) or in_own_home(comparable(real)):
                 return f"{arg} lies outside the workspace"
-            if any(map(is_secret_file, [os.path.relpath(real, project.root), *text.split(":")])):
-                return f"{arg} is a secret file"
+            names = [os.path.relpath(real, project.root), *re.split("[:{},]", text)]
+            matches_all = step.name == "rg" and re.search(r"(^|[/{,])[*.]*\*($|[,}])", text)  # a glob lifts its ignores
+            if matches_all or any(map(may_be_secret_file, names)):
+                return f"{arg} is, or may match, a secret file"
     return ""
 
 
@@ -1227,6 +1303,7 @@ def changes_folder(command: str, dialect: str) -> bool:
 # ==== 5. Masking ======================================================================================================
 
 MASK = "‹masked›"
+MAX_MASKS = 500  # in one command
 UNMASKABLE = (
     "It holds a secret that cannot be masked without hiding what would run. "
     "Remove the literal secret, and read it from a file or an environment variable instead."
@@ -1239,21 +1316,41 @@ SECRET_FORMATS = r"""gh[pousr]_[A-Za-z0-9][\w.-]{18,}\w|github_pat_\w{20,}|gl(?:
     |pypi-AgE[\w-]{30,}|hf_[A-Za-z\d]{30,}|SG\.[\w-]{16,64}\.[\w-]{16,}|do[opr]_v1_[a-f\d]{40,}|dckr_pat_[\w-]{20,}
     |shp(?:at|ca|pa|ss)_\w{30,}|gsk_[A-Za-z\d]{40,}|xai-[A-Za-z\d]{40,}|hv[sb]\.[\w-]{24,}|lin_api_\w{30,}
     |dapi[a-f\d]{32}|tskey-[\w-]{20,}|ATATT[\w=-]{40,}|AGE-SECRET-KEY-1\w{50,}|sbp_[a-f\d]{40}|ntn_\w{40,}
+    |r8_[A-Za-z\d]{30,}|pplx-[A-Za-z\d]{40,}|figd_[\w-]{30,}|glsa_\w{30,}|PMAK-[a-f\d-]{50,}|dp\.[a-z]{2}\.[\w.]{40,}
     |e(?<![\w-]e)yJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*|/services/T\w{6,16}/B\w{6,16}/\w{20,}|/webhooks/\d{16,22}/[\w-]{40,}
     |(?::(?<=\d{5}:)|%(?<=\d{5}%)3[Aa])A[\w-]{30,}"""
 # A name, and what leads from it to its value.
 NAMED_VALUE = r"""(?<![\w.-])(?P<name>[\w.-]{3,80}+)(?:
      (?P<assign>\\?["']?\]?[ \t]{0,40}+(?::[ ]\w{1,20}[ ]=[ ]|:=|=>|:[ ][|>]-?\r?\n|[:=](?![:=]))[ \t]{0,40}+)
-    |(?P<field>["']?,?\s{1,40}+["']?value["']?[:=][ ]?)|(?P<tag>>)|(?P<space>[ \t]{1,8}+(?:is[ ])?))"""
+    |(?P<field>["']?,?\s{1,40}+["']?value["']?[:=][ ]?)|(?P<tag>>)|(?P<space>[ \t]{1,8}+(?:\\\n[ \t]*+|is:?[ ])?))?"""
+# The other ways from a name to its value, in code, tables and prose. Only a random-looking one counts there.
+DISTANT_VALUE = r"""(?:["'`*]{0,3}\]?(?:,[ ]?|\(|[ ](?:\|\||\?\?|or|===?|is:?)[ ]
+        |[^\n=;,"']{0,24}?[:=]\*{0,2}\s{0,20}+(?:[\w.]{1,30}\(|\("[^"]{1,40}",|[(\[@])?\s{0,20}+)(?:"{3}|["'`])
+    |["']>|`?[ ]{1,20}\|[ ]{1,20}`?|:\*\*[ ]|:[ ]*+(?:\n[ ]{1,20}|[!&]{1,2}\w{1,20}[ ])|[ ]?\?=[ ]?|%3D|&quot;:[ ]?&quot;
+    )([\w+/=%!@\#*^~-]{12,200}+)(?![(\[:]|\.\w)"""
 # Programs that take a password in a short flag, up to where it starts.
-PASSWORD_FLAGS = r"""(?:mysql|mariadb)[^\n;|&]{0,200}?[ ]-p(?=\S)|sshpass[ ]+-p[ ]?|redis-cli[^\n;|&]{0,200}?[ ]-a[ ]
-    |(?:login|mongo(?:sh|dump)?)[ ](?:[^\n;|&]{0,200}?[ ])?-p[ ]|sqlcmd[^\n;|&]{0,200}?[ ]-P[ ]|[ ]pass:(?=\S)
-    |curl[^\n;|&]{0,400}?[ ](?:-[a-zA-Z]{0,5}[uU][ ]?|--(?:proxy-)?user[ =])["']?[^\s:"']{0,80}:
-    |ConvertTo-SecureString[ ](?:-String[ ])?(?=["'])"""
-VALUE = r"""[bfr]?(?:\\"(?P<escaped>(?:(?!\\")[^\n])*+)|"(?P<double>(?:[^"\\\n]|\\.)*+)|'(?P<single>[^'\n]*+))
+SAME_COMMAND = r"(?:[^\n;|&]|(?<=\\)\n){0,400}?"
+PASSWORD_FLAGS = rf"""(?:mysql|mariadb){SAME_COMMAND}[ ]-p(?=\S)|sshpass[ ]+-p[ ]?|redis-cli{SAME_COMMAND}[ ]-a[ ]
+    |(?:(?:docker|podman|registry|az|oc|cf|acr)[ ]login|twine|mongo(?:sh|dump)?)(?=[ ]){SAME_COMMAND}[ ]-p[ ]
+    |sqlcmd{SAME_COMMAND}[ ]-P[ ]|[ ]pass:(?=\S)|secret[ ]set{SAME_COMMAND}[ ](?:-b|--body)[ =]
+    |curl{SAME_COMMAND}[ ](?:(?:-[a-zA-Z]{{0,5}}[uU][ ]?|--(?:proxy-)?user[ =])["']?[^\s:"']{{0,80}}:
+        |-b[ ](?=\S{{1,80}}=))
+    |(?:ConvertTo-SecureString[ ](?:-String[ ])?|IDENTIFIED[ ]BY[ ]|identified[ ]by[ ])(?=["'])
+    |echo[ ](?:-n[ ])?(?=\S{{1,200}}[ ]?\|[^\n]{{0,200}}--(?:password-stdin|with-token))"""
+URL_PASSWORD = r"""://(?:[^\s/:'"]{0,128}:([^\s/'"]{1,256}|(?!\d+/)[\w+/=]{8,256})|([\w-]{20,256}))@
+    |:([^\s:'"]{1,128})@tcp\("""
+VALUE = r"""[bfr]?(?:\\"(?P<escaped>(?:(?!\\")[^\n])*+)|"(?P<double>(?:[^"\\\n]|\\.)*+)
+    |\$?'(?P<single>(?:'\\''|[^'\n])*+))
     |(?P<bare>(?:[^\s"'`;&|<>,)}\]\\]|[,)}\]](?=\w)|\\[^\sn"])++)"""
 REFERENCE = r"""\$\(.{0,200}\)|\$?\{\{.{0,200}?\}\}|\$\{[^{}]{0,200}\}|`.{0,200}`
     |^(?:\$(?:env:\w+|[A-Z_][A-Z\d_]*|[a-z_]+|[a-z]+(?:[A-Z][a-z]+)+|\d)|%\w+%|<[\w -]+>|\{[a-z_.]+\}|[*x.]+)$"""
+# A URL's host for clients that let the login run to the last @, and for those that end it at a ? or #.
+HOSTS = (
+    r"""://(?:[^\s'"@]{0,400}@|(?![^\s/'"]{0,400}@))(?:[^\s/'"]{0,400}@)?([^\s/'"?#]*)""",
+    r"""://(?:[^\s/'"?#]{0,400}@)?([\w.-]+(?::\d+)?)[/?#]""",
+)
+COULD_RUN = r"[\s;&|<>`(]"  # with one of these, a value could be a command
+OTHER_VALUE = r"[~^>=v]{0,2}\d{1,3}\.\d+\.[\dx]+(-[a-z.\d]+)?|(%\w\W?)+|[A-Z][a-z ]+ (password|token)\b[a-z .?!]*"
 NOT_SECRETS = """null none nil true false undefined yes off str string int bool boolean bytes any number optional
     required await new self this read write text varchar""".split()
 
@@ -1262,21 +1359,23 @@ NOT_SECRETS = """null none nil true false undefined yes off str string int bool 
 def secrecy(name: str) -> int:
     """2 if a value under this name is a secret, 1 if it is when it looks random, else 0."""
     parts = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    if parts.endswith("public_key_token"):
+        return 0
     keys = "api|access|secret|private|account|signing|encryption|license|master|app|client|auth|subscription|shared"
     if re.search(rf"(passw(or)?d|passphrase|secret|token|({keys})_?key|\w_pass|authorization|cookie)$", parts):
         return 1 if re.search(r"(page|next|continuation|cancel\w*|[be]os|pad|unk)_token$", parts) else 2
-    if re.search(r"(^|_)pwd$", parts) or name == "--pass":
+    if re.search(r"(^|_)pwd$|(store|key|require)pass$", parts) or name == "--pass":
         return 2
     about = "file|path|dir|url|uri|id|type|name|hash|sock|count|endpoint|env|header|at|version|arn|ref"
     public = "primary|sort|foreign|public|cache|partition|idempotency|object|pub|s|hash|range"
     if re.search(rf"_({about})$|(^|_)({public})_key$", parts):
         return 0
-    weak = "password|secret|token|auth|credentials?|pass|sig|signature|bearer|basic|sessionid|pat"
-    return 1 if re.search(rf"(^|_)({weak})(_|$)|\w_key$", parts) or name in ("key", "KEY") else 0
+    weak = r"password|secrets?|token|auth|credentials?|\w*pass|pw|sig|signature|bearer|basic|sessionid|pat"
+    return 1 if re.search(rf"(^|_)({weak}|({keys})_keys?)(_|$)|\w_key$", parts) or name in ("key", "KEY") else 0
 
 
 def looks_like_path(value: str) -> bool:
-    return bool(re.match(r"~?/[\w.-]{0,20}(/|$)|\.\.?[\\/]|[A-Za-z]:[\\/]", value))
+    return bool(re.match(r"~/|/([A-Za-z.][a-z_.\d-]{0,19})?(/|$)|\.\.?[\\/]|[A-Za-z]:[\\/]", value))
 
 
 @functools.lru_cache(maxsize=4)
@@ -1320,13 +1419,21 @@ def certain_secrets(text: str) -> list[Span]:
 
 
 def looks_random(value: str) -> bool:
-    is_token = re.fullmatch(r"[\w+/=%!@#*^~-]{8,}", value) and not looks_like_path(value)
+    is_token = re.fullmatch(r"[\w+/=%!@#*^~-]{8,}+(\.[\w+/=-]{16,}+)*", value) and not looks_like_path(value)
     mixed = (re.search("[a-z]", value) and re.search("[A-Z]", value)) or (len(value) >= 20 and value.count("_") < 2)
     return bool(is_token and mixed and re.search(r"\d", value))
 
 
 def is_code(value: str, after: str, name: str, lead: str, starts_line: bool) -> bool:
     """Whether an unquoted value is a piece of a program or a sentence."""
+    is_env_line = starts_line and lead == "=" and name.isupper() and after[:1] in "\r\n"
+    if is_env_line and re.fullmatch(r"\w{0,8}[(\[][^\s()\[\]]{8,}", value):
+        return False
+    is_generated = re.search("(?i)token$|key$", name)  # so it is no ordinary word
+    if lead != "=" and is_generated and re.fullmatch(r"[A-Za-z][a-z]{0,11}", value):
+        return True
+    if (value.startswith("!") and after[:1] == " ") or (lead == ": " and not starts_line and "://" in value):
+        return True
     if value.lower() in NOT_SECRETS or len(value) < 4 or re.match(r"[(\[{]|\$[({]|[A-Za-z_][\w.]*[(\[]", value):
         return not re.fullmatch(r"[A-Za-z]\w*[(\[]\w*\d\w*", value) or (after[:1] in ")]" and after != "")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z_.]*[!?]?", value) or not lead:
@@ -1353,14 +1460,18 @@ def named_value(text: str, match: "re.Match[str]", free: bool) -> tuple[Span, bo
     line = text[max(0, match.start() - 200) : match.start()].rpartition("\n")[2]
     strength = secrecy(name) if not match["space"] or (name[0] == "-" and text[at : at + 1] != "-") else 1
     starts_line = bool(lead and re.fullmatch(r"([\w./-]+:)?(\d+:)?[\s\d+<>-]*(export |set )?", line))
-    rest = r"[^<\n]*+" if match["tag"] else r"[^\r\n'\"]*+" if name.lower().endswith("cookie") and ":" in lead else ""
-    if (match["tag"] and not line.endswith(("<", ":"))) or lead.startswith("= "):
-        return (at, at), False
-    if name.lower().endswith("authorization"):
-        scheme = re.compile(r"""["']?[A-Za-z][\w-]{2,20} (?=\S)""").match(text, at)
+    rest = ""  # the value's pattern, where it is not one word or quote
+    if match["tag"]:
+        rest = r"[^<\n]*+(?=</)" if line.endswith(("<", ":")) else "(?!)"
+    elif name.lower().endswith("cookie") and ":" in lead:
+        rest = r"[\w.%-]{1,80}=[^\r\n'\"]*+"
+    elif name.lower().endswith("authorization"):
+        scheme = re.compile(r"""(f?["'])?[A-Za-z][\w-]{2,20} (?=\S)""").match(text, at)
         at, lead = (scheme.end(), "") if scheme and not looks_random(scheme[0].strip()) else (at, lead)
     elif lead == "=" and line[-1:] in ("'", '"') and text[at : at + 1] not in "\\'\"":  # "NAME=a b"
-        rest = rf"[^{line[-1]}\n;&]*+"
+        rest = rf"(?![\w.]+\(['\"])[^{line[-1]}\n;&]*+"
+    if lead.startswith("= ") or at == match.end("name"):
+        return (at, at), False
     value = re.compile(f"(?P<rest>{rest})" if rest and text[at : at + 1] != '"' else VALUE, re.VERBOSE).match(text, at)
     if not value or not value.lastgroup:
         return (at, at), False
@@ -1374,7 +1485,17 @@ def named_value(text: str, match: "re.Match[str]", free: bool) -> tuple[Span, bo
         return (at, at), False  # that quote closes the text which holds the name
     is_folder = name.upper().endswith("PWD") and looks_like_path(word)
     is_digest = name.lower() in ("key", "signature") and "=" not in lead and re.fullmatch(r"[a-f\d-]+", word)
-    return (start, end), not is_folder and not is_digest and strength + looks_random(word) > 1
+    is_own_name = re.sub(r"[\W_]", "", word[:100]).lower() == re.sub(r"[\W_]", "", name).lower() and not word.islower()
+    is_other = is_folder or is_digest or is_own_name or re.fullmatch(OTHER_VALUE, word[:200])
+    return (start, end), not is_other and strength + looks_random(word) > 1
+
+
+def distant_value(text: str, match: "re.Match[str]") -> list[Span]:
+    value = re.compile(DISTANT_VALUE, re.VERBOSE).match(text, match.end("name"))
+    if not value or not looks_random(value[1]):
+        return []
+    is_mixed = not value[1].islower() and not value[1].isupper()  # a digest is not
+    return [value.span(1)] if is_mixed or secrecy(match["name"]) == 2 else []
 
 
 def likely_secrets(text: str, free: bool) -> list[Span]:
@@ -1384,30 +1505,41 @@ def likely_secrets(text: str, free: bool) -> list[Span]:
         if match.start() >= done and secrecy(match["name"]):
             (start, end), is_secret = named_value(text, match, free)
             spans += value_spans(text, start, end) if is_secret else []
+            spans += distant_value(text, match) if not is_secret or start == end else []
             is_quoted = text[start - 1 : start] in "'\""
             done = end if not is_quoted and (is_secret or end - start > 200) else done
     for match in re.finditer(PASSWORD_FLAGS, text, re.VERBOSE):
         value = re.compile(VALUE, re.VERBOSE).match(text, match.end(), match.end() + KIB)
         if value and value.lastgroup and not value[0].startswith(("$(", "-")):
             spans += value_spans(text, *value.span(value.lastgroup))
-    for match in re.finditer(r"""://(?:[^\s/:'"]{0,128}:([^\s/'"]{1,256})|([\w-]{20,256}))@""", text):
-        spans += value_spans(text, *match.span(1 if match[1] else 2)) if match[1] or looks_random(match[2]) else []
+    for match in re.finditer(URL_PASSWORD, text if "@" in text else "", re.VERBOSE):
+        if match.lastindex and (match.lastindex != 2 or looks_random(match[2])):
+            spans += value_spans(text, *match.span(match.lastindex))
     return spans
 
 
-def cover(text: str, spans: Iterable[Span]) -> str:
+def secret_spans(text: str) -> list[Span]:
+    return certain_secrets(text) + likely_secrets(text, free=True)
+
+
+def uncovered(length: int, spans: Iterable[Span]) -> list[Span]:
+    """What is left of a text beside the spans. A mask belongs between each two."""
     pieces, done = [], -1
     for start, end in sorted(spans):
         if start > done:
-            pieces += [text[max(done, 0) : start], MASK]
+            pieces.append((max(done, 0), start))
         done = max(done, end)
-    return "".join(pieces) + text[max(done, 0) :]
+    return [*pieces, (max(done, 0), length)]
+
+
+def cover(text: str, spans: Iterable[Span]) -> str:
+    return MASK.join(text[start:end] for start, end in uncovered(len(text), spans))
 
 
 def mask(text: str) -> str:
     """Text that may leave the machine. Colour codes and NULs go first: they could split a secret in two."""
     text = re.sub(COLOUR_CODES, "", text).replace("\0", "")
-    return cover(text, certain_secrets(text) + likely_secrets(text, free=True))
+    return cover(text, secret_spans(text))
 
 
 def maskable_words(script: Script) -> dict[int, Word]:
@@ -1417,11 +1549,12 @@ def maskable_words(script: Script) -> dict[int, Word]:
         words = step.command.words + [word for operator, word in step.command.redirects if operator.startswith("<<")]
         for word in words:
             owners.update(dict.fromkeys(word.origin, word))
-            for host in re.finditer(r"""://(?:[^\s/'"]{0,400}@)?([^\s/'"?#]*)""", word.value):
+            for host in (match for pattern in HOSTS for match in re.finditer(pattern, word.value)):
                 for at in word.origin[host.start(1) : host.end(1)]:
                     owners.pop(at, None)
         for word in step.command.words[: len(step.command.words) - len(step.words)]:
-            for at in word.origin[: word.value.find("=") + 1]:  # the name of a variable that is set for the program
+            is_syntax = program_name(word.value) in {*KEYWORDS, *WRAPPERS, "for"}
+            for at in word.origin if is_syntax else word.origin[: word.value.find("=") + 1]:  # or a variable's name
                 owners.pop(at, None)
         affected = step.words if step.name in WRITERS else step.words[:1]
         for word in affected + step.code:  # the steps of `code` come next, and add what is data in them
@@ -1440,20 +1573,50 @@ def runs_computed_text(command: str, script: Script) -> bool:
     )
 
 
+def is_plain_data(step: Step, word: Word, start: int) -> bool:
+    """Whether a value that could be a command is certainly none, unlike the one in `ssh host 'TOKEN=a rm b'`."""
+    is_quoted_alone = start - 1 not in word.origin and re.fullmatch(
+        r"[\w:$-]*=?", word.value[: word.origin.index(start)]
+    )
+    return bool(is_quoted_alone) or step.name in FETCHERS | {"cat", "tee", "echo", "printf", "export", "set", ""}
+
+
+def steers(command: str, script: Script, span: Span) -> bool:
+    """Whether a value is put into a variable that then stands for a command, a host or a file to change."""
+    name = re.search(r"""(\w+) ?= ?["']?$""", command[max(0, span[0] - 100) : span[0]])
+    use = rf"(?i)(?:\$\{{?(?:env:)?|%){name[1]}\b(?! ?=)" if name else "(?!)"
+    if not re.search(use, command):
+        return False
+    targets = [word.value for step in script.steps if step.name in WRITERS for word in step.words]
+    is_host = re.search(rf"(?i)://{use.removeprefix('(?i)')}(?![^\s/]*@)", command)
+    return bool(is_host or re.search(COULD_RUN, command[span[0] : span[1]]) or re.search(use, " ".join(targets)))
+
+
 def mask_command(command: str, script: Script) -> str:
     """The command as the owner must see it. Refused where a secret can be neither shown nor safely hidden."""
     certain, likely = certain_secrets(command), likely_secrets(command, free=False)
     if not certain and not likely:
         return command
     owners = maskable_words(script)
+    steps = {
+        word: step for step in script.steps for word in step.command.words + [w for _, w in step.command.redirects]
+    }
     hidden = {at for start, end in certain for at in range(start, end)}
-    exposed = any(at not in owners for at in hidden)
+    if script.error or not hidden <= owners.keys() or len(likely) > MAX_MASKS:
+        raise Fault(UNMASKABLE)
     for start, end in likely:
         word = owners.get(start) or owners.get(start + 1)
-        is_whole = word is not None and word.origin[:1] == [start]
-        if not (word and is_whole and re.match(r"([a-z\d-]+\.)+[a-z]+([:/]|$)|~?/|\.\.?/", word.value[:300])):
-            hidden.update(at for at in range(start, end) if word and owners.get(at) is word)
-    if exposed or script.error or (hidden and runs_computed_text(command, script)):
+        value = word.value[:300] if word and word.origin[:1] == [start] else ""
+        if not word or looks_like_path(value) or re.match(r"([a-z\d-]+\.)+[a-z]+([:/]|$)", value):
+            continue  # no literal text; or a path or a host, which the owner must see
+        first = re.match(r"(\S+)\s", command[start:end]) if command[start - 1] == "=" else None
+        end = start + len(first[1]) if first and looks_random(first[1]) else end  # as in 'TOKEN=a1B2c3D4 make'
+        places = [at for at in range(start, end) if owners.get(at) is word]
+        could_run = re.search(COULD_RUN, "".join(command[at] for at in places))
+        if (could_run and not is_plain_data(steps[word], word, places[0])) or steers(command, script, (start, end)):
+            raise Fault(UNMASKABLE)
+        hidden.update(places)
+    if hidden and runs_computed_text(command, script):
         raise Fault(UNMASKABLE)
     return cover(command, ((at, at + 1) for at in hidden))
 
@@ -1467,8 +1630,9 @@ INLINE_MARKDOWN = r"""\\(?P<escaped>[!-/:-@\[-`{-~])
     |(?<!`)(?P<ticks>`{1,8}+)(?P<code>.{1,2000}?)(?<!`)(?P=ticks)(?!`)
     |(?<![A-Za-z\d_\]])!?\[(?P<label>[^\[\]]{0,500}+)\]
         \((?P<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000}+)(?:[ ]"[^"]{0,200}")?\)
-    |<?(?P<address>https?://[^\s<>`*]++)>?
-    |(?<![\w*/])\*\*(?P<bold>[^\s*].{0,1000}?(?<!\s)\*?|\*[^\s*][^*]{0,1000}\*.{0,1000}?)\*\*
+    |<?(?P<address>https?://[^\s<>`*]++)>?|(?<![^\s(])(?P<windows_path>(?:[A-Za-z]:|\.\.?|~|%\w{1,40}%)\\[^\s`*]*+)
+    |(?:(?<![\w*/])|(?<=\w\*\*/))\*\*(?P<bold>(?![\s*])(?>`[^`]{1,200}+`|.){1,1000}?(?<!\s)\*?
+        |\*[^\s*][^*]{0,1000}\*.{0,1000}?)\*\*
     |(?<!\w)__(?P<bold1>[^\s_][^_]{0,500}[ ][^_]{0,500})(?<!\s)__(?!\w)|~~(?P<strikethrough>[^\s~][^~]{0,1000})~~
     |(?<![\w*/])\*(?P<italic>[^\s*./](?:[^*]|\*\*[^*]{1,200}\*\*){0,500})(?<!\s)\*(?![\w*])
     |(?<!\w)_(?P<italic1>[^\s_][^_]{0,500})(?<!\s)_(?!\w)
@@ -1546,7 +1710,7 @@ class Text:
     def exact(self, text: str, language: str, can_run: bool = False) -> "Text":
         """A diff or arguments that the owner decides on. If they `can_run`, a mask may cover no more than a word."""
         likely = likely_secrets(text, free=False)
-        if can_run and any(re.search(r"[\s;&|<>`(]", text[start:end]) for start, end in likely):
+        if can_run and any(re.search(COULD_RUN, text[start:end]) for start, end in likely):
             raise Fault(UNMASKABLE)
         masked = cover(text, certain_secrets(text) + likely)
         return self._put(reveal(masked.replace("\r\n", "\n").expandtabs(4)), "pre", language=language)
@@ -1557,6 +1721,8 @@ class Text:
         masked = mask_command(command, script)
         self._put(reveal(masked), "pre", language=dialect)
         for step in script.steps:
+            if step.decoded and mask(step.decoded) != step.decoded:  # its base64 would give the secret away
+                raise Fault(UNMASKABLE)
             if step.decoded:
                 self.add("\nIts encoded command is:\n").command(step.decoded, "powershell")
         names = [step.name for step in script.steps] + re.findall(r"://[^\s/]*", command)
@@ -1636,28 +1802,30 @@ class Text:
         body._blocks(mask(tidy(source)).strip("\n").split("\n"))
         body = body.slice(0, len(body.text.rstrip()))
         # Markup can stand between a name and its value, as in **password**: `...`
-        return self.extend(body if mask(body.text) == body.text else Text(body.text))
+        for number, (start, end) in enumerate(uncovered(len(body.text), secret_spans(body.text))):
+            self._put(MASK if number else "").extend(body.slice(start, end))
+        return self
 
-    def _blocks(self, lines: list[str]) -> None:
+    def _blocks(self, lines: list[str], depth: int = 0) -> None:
         at = 0
         while at < len(lines):
             line, start, end = lines[at], len(self.text), at + 1
-            fence = re.fullmatch(r"( *+)(```+|~~~+) *+([\w+#-]*+)[^`]*", line)
+            fence = re.fullmatch(r"( *+(?:[-*+] |\d+\. )?)(```+|~~~+) *+([\w+#-]*+)[^`]*", line)
             heading = re.fullmatch(r" {0,3}#{1,6} +(.*)", line)
             if fence:
                 end = block_end(lines, end, rf"(?! *+{fence[2]}+ *$)") + 1
-                code = "\n".join(each.removeprefix(fence[1]) for each in lines[at + 1 : end - 1]).rstrip()
+                code = "\n".join(each.removeprefix(" " * len(fence[1])) for each in lines[at + 1 : end - 1]).rstrip()
                 self._put(code, "pre", language=fence[3])
             elif "|" in line and re.fullmatch(r"(?=.*\|)(?=.*-)[ |:-]+", "".join(lines[end : end + 1])):
                 end = block_end(lines, end, r".*\|")
                 self._table([line, *lines[at + 2 : end]])
-            elif re.match(r" {0,3}>", line):
+            elif re.match(r" {0,3}>(?!>> )", line) and depth < 8:
                 end = block_end(lines, end, r" {0,3}>")
-                self._blocks([re.sub(r"^( *+>)+ ?", "", each) for each in lines[at:end]])
+                self._blocks([re.sub(r"^ *+> ?", "", each) for each in lines[at:end]], depth + 1)
                 self.text = self.text.removesuffix("\n") if len(self.text) > start else self.text
-                self._style(start, "blockquote")
+                self._style(start, "" if depth else "blockquote")  # Telegram's quotes do not nest
             elif heading:
-                self._inline(heading[1])
+                self._inline(re.sub(r" ##+$", "", heading[1]))
                 self._style(start, "bold")
             elif re.fullmatch(r" {0,3}([-*_])( ?\1){2,} *", line):
                 self._put("────────")
@@ -1668,8 +1836,15 @@ class Text:
             at = end
 
     def _table(self, lines: list[str]) -> None:
-        rows = [re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|")) for line in lines]
-        rows = [[Text()._inline(cell.strip()).text for cell in row] for row in rows]
+        def plain(cell: str) -> str:
+            text = Text()._inline(cell.strip().replace("\\|", "|"))
+            return " ".join([text.text, *(style.extra["url"] for style in text.styles if style.kind == "text_link")])
+
+        cell = r"((?:\\\||`[^`]{1,200}+`|[^|])*+)\|"
+        rows = [line.strip().removeprefix("|").removesuffix("|") + " |" for line in lines]
+        self._columns([[plain(each) for each in re.findall(cell, row)] or [row] for row in rows])
+
+    def _columns(self, rows: list[list[str]]) -> None:
         columns = range(max(map(len, rows)))
         widths = [min(40, max(len(row[column]) for row in rows if column < len(row))) for column in columns]
         shown = [" │ ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -1684,7 +1859,7 @@ class Text:
                 self._put(match[kind].strip() or match[kind], "code")
             elif kind == "target":
                 self._link(match["label"], match["target"])
-            elif kind in ("escaped", "address"):
+            elif kind in ("escaped", "address", "windows_path"):
                 self._put(match[kind] if kind == "escaped" else match[0])
             else:
                 self._inline(match[kind], depth + 1)._style(start, kind.rstrip("1"))
@@ -3907,7 +4082,7 @@ def command_action(
 ) -> Action:
     """A command as the gate sees it. Copilot's own shell keeps its folder between calls, so its cards claim none."""
     project, card = call.project, title(ICONS["terminal"], call.project.name, "wants to run")
-    verdict, shown = judge(command, dialect, folder, project), Text()
+    verdict, shown = judge(command[: 2 * MAX_COMMAND], dialect, folder, project), Text()
     try:
         if len(command) > MAX_COMMAND:
             raise Fault(f"The command is longer than {MAX_COMMAND:,} characters. Write it to a script and run that.")
