@@ -95,6 +95,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.telegram.connections += 1
         super().setup()
 
+    def finish(self):
+        super().finish()
+        self.request.close()
+
     def is_gone(self):
         return bool(select.select([self.connection], [], [], 0)[0])
 
@@ -614,6 +618,7 @@ class Settings(InProcess):
             ('[gate]\nread = "ask"\nedit = "yes"', "line 3: gate must be"),
             ("[gate]\ntimeout_s = 5", "go above"),
             ('exclude = ["work"]', "whole paths"),
+            ("timeout_s = 5 5", "newline or end of document.*line 1"),
             ("shell = bash", "not valid TOML.*line 1"),
             ("a = " + "[" * 5000, "not valid TOML"),
             ("#" * 300_000, "at most 256 KiB"),
@@ -1007,6 +1012,7 @@ class Policy(InProcess):
         project = self.project('allow = ["ls"]')
         for command in (
             "ls " + "a" * vct.MAX_SCRIPT,
+            "ls" + " a" * 30_000,
             "$(" * 5000,
             "eval " * 100 + "x",
             "find -exec " * 300 + "; " * 300,
@@ -1482,6 +1488,18 @@ class Gate(Machine):
         self.assertRegex(client.text(request), "^denied-timeout")
         self.assertEqual(list(self.project.iterdir()), [])
 
+    def test_a_clock_that_is_set_back_stretches_neither_a_card_nor_a_grant(self):
+        self.tapped("Bash", {"command": "make"}, "hour")
+        patch = "import os, time; real = time.time; time.time = lambda: real() - 86400 * os.path.exists('back'); "
+        program = [*VCT[:-1], patch + VCT[-1]]
+        client = self.serve(program=program)
+        request = client.run("echo a", timeout_s=3)
+        self.phone.card("echo a")
+        put(self.project / "back", "")
+        self.assertRegex(client.text(request), "^denied-timeout")
+        self.assertRegex(self.approved(client, "echo b"), "^approved")
+        self.assertEqual(self.tapped("Bash", {"command": "make"}, "❌", env={"program": program})[1], "deny")
+
     def test_cancelling_withdraws_the_card_without_a_response(self):
         client = self.serve()
         request = client.run("echo a > a")
@@ -1953,7 +1971,7 @@ class Commands(Machine):
     def test_the_full_output_is_one_button_away(self):
         client, request = self.started(self.python("print('TOKEN=abcd1234', *range(3000), sep='\\n')"))
         client.text(request)
-        until(lambda: self.sql("SELECT 1 FROM facts WHERE key LIKE 'output:%'"))
+        until(lambda: self.sql("SELECT 1 FROM outputs"))
         self.phone.tap(self.phone.message("2999", "Full output"), "Full output")
         self.watch()
         lines = self.phone.message("Full output")["file"][1].decode().split()
@@ -2144,7 +2162,7 @@ class ChatFiles(InProcess):
 
     def test_damage_crashes_nothing_and_spares_the_lines_after_it(self):
         rng = random.Random(13)
-        junk = ["null", "-1", "[]", "{}", '"x"', "[null]", "1e400", "true", '{"value":[]}', "99999999999"]
+        junk = ["null", "-1", "[]", "{}", '"x"', "[null]", "1e400", "true", "1.0", '{"value":[]}', "99999999999"]
         for _ in range(300):
             text = lines(*self.random_log(rng), said("a"), event("tool.execution_start", toolName="x")).decode()
             for match in rng.sample(list(re.finditer(r'(?<=:)("[^"]*"|\d+|\[[^\[\]]*\]|\{[^{}]*\})', text)), 3):
@@ -2274,11 +2292,12 @@ class Mirroring(Machine):
         watcher = self.watch("--all")
         self.session("p", self.home / "private" / "x", said("hidden"))
         for size in (1, 2):
-            os.utime(put(self.log.with_name("bad.json"), "{oops" * size), (1, 1))
+            for name, text in (("bad.json", "{oops"), ("odd.jsonl", '{"kind": "0"}\n')):
+                os.utime(put(self.log.with_name(name), text * size), (1, 1))
             self.session(f"s{size}", self.home / "other", said(f"Fine {size}"))
             self.assertIn("other", self.phone.message(f"Fine {size}")["text"])
         self.assert_each_once("Fine 1", "Fine 2")
-        self.assertEqual(watcher.errors.read_text("utf-8").count("bad.json"), 1)
+        self.assertEqual([watcher.errors.read_text("utf-8").count(name) for name in ("bad.json", "odd.jsonl")], [1, 1])
 
     def test_flags(self):
         self.assertIn(str(self.user), self.vct("--watch", "--list")[1].partition("Looked in:")[2])
@@ -2668,6 +2687,30 @@ class TalkingBack(Machine):
         process.stdout.close()
         process.wait(PATIENCE)
         self.assertEqual(self.hook_answer(self.stop()), ("block", "keep me"))
+
+    def test_a_kill_at_any_step_of_a_delivery_neither_loses_a_prompt_unsaid_nor_repeats_it(self):
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "read_messages"}}
+        stop = {"hook_event_name": "Stop", "session_id": "chat-1"}
+        for (reader, stdin), (step, handed, told) in itertools.product(
+            (("serve", call), ("hook", stop)),
+            (("on_prompt", 1, 0), ("take_prompts", 0, 1), ("write_stdout", 1, 1), ("hand_over", 1, 0)),
+        ):
+            self.typed("work")
+            seen, prompt = len(self.phone.find("If no answer came")), f"{reader}-{step}"
+            self.phone.say(prompt)
+            dying = f"import os; real = vct.{step}; vct.{step} = lambda *a: (real(*a), os._exit(9)); vct.main()"
+            program = [*VCT[:-1], VCT[-1].replace("vct.main()", dying)]
+            process = self.spawn(reader, program=program, COPILOT_AGENT_SESSION_ID="chat-1")
+            process.stdin.write(lines(stdin))
+            process.stdin.flush() if reader == "serve" else process.stdin.close()
+            with process.stdout:
+                output = process.stdout.read().decode()
+            self.assertEqual(process.wait(PATIENCE), 9)
+            output += self.hook_answer(self.stop())[1]
+            until(lambda: not self.sql("SELECT 1 FROM inbox UNION SELECT 1 FROM outbox"))
+            found = (min(output.count(prompt), 1), len(self.phone.find("If no answer came")) - seen)
+            self.assertEqual(found, (handed, told), prompt)
+            self.assertLessEqual(output.count(prompt), 2 if reader == "hook" and step[0] in "wh" else 1)  # two shapes
 
     def test_files_from_the_owner(self):
         self.phone.files.update(big=b"JPEG", doc=b"text")

@@ -232,7 +232,7 @@ def read_settings(path: str, trusted: bool) -> Json:
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        where = str(error).replace("end of document", f"line {len(text.splitlines())}")
+        where = str(error).replace("at end of document", f"at line {len(text.splitlines())}")
         advice = "Text needs straight quotes, and a Windows path single ones"
         raise Fault(f"{path} is not valid TOML: {where}. Fix that line. {advice}.") from None
     for name, value in values.items():
@@ -321,6 +321,7 @@ class Project:
 #   single, double, close   enter and leave quotes
 
 MAX_SCRIPT = MIB  # characters that are lexed at all
+MAX_WORDS = 20_000  # in one text; more than any command that the gate takes can hold
 MAX_NESTING = 24  # substitutions and shells within each other
 
 SH_EXPANSION = r"""(?P<opener>\$\()|`(?P<ticks>(?:[^`\\]|\\.)*+)`
@@ -408,7 +409,7 @@ class Lexer:
         self.position, self.end = 0, len(text)
         self.heredocs: list[tuple[Command, int]] = []  # redirects whose body starts on the next line
         self.commands: list[Command] = []
-        self.operators = 0
+        self.operators = self.words = 0
         self.error = ""
         try:
             if len(text) > MAX_SCRIPT:
@@ -503,6 +504,9 @@ class Lexer:
 
     def read_word(self, command: Command, place: str = "word") -> Word:
         word, pieces, first = Word(), [], self.position
+        self.words += 1
+        if self.words > MAX_WORDS:
+            raise Unparsable(f"it has more than {MAX_WORDS:,} words")
         word.quoted = self.dialect == "powershell" and self.text.startswith(("@'", '@"'), first)
         while True:
             token = self.token(place)
@@ -1326,7 +1330,8 @@ NAMED_VALUE = r"""(?<![\w.-])(?P<name>[\w.-]{3,80}+)(?:
 # The other ways from a name to its value, in code, tables and prose. Only a random-looking one counts there.
 DISTANT_VALUE = r"""(?:["'`*]{0,3}\]?(?:,[ ]?|\(|[ ](?:\|\||\?\?|or|===?|is:?)[ ]
         |[^\n=;,"']{0,24}?[:=]\*{0,2}\s{0,20}+(?:[\w.]{1,30}\(|\("[^"]{1,40}",|[(\[@])?\s{0,20}+)(?:"{3}|["'`])
-    |["']>|`?[ ]{1,20}\|[ ]{1,20}`?|:\*\*[ ]|:[ ]*+(?:\n[ ]{1,20}|[!&]{1,2}\w{1,20}[ ])|[ ]?\?=[ ]?|%3D|&quot;:[ ]?&quot;
+    |["']>|`?[ ]{1,20}\|[ ]{1,20}`?|:\*\*[ ]|:[ ]*+(?:\n[ ]{1,20}|[!&]{1,2}\w{1,20}[ ])
+    |[ ]?\?=[ ]?|%3D|&quot;:[ ]?&quot;
     )([\w+/=%!@\#*^~-]{12,200}+)(?![(\[:]|\.\w)"""
 # Programs that take a password in a short flag, up to where it starts.
 SAME_COMMAND = r"(?:[^\n;|&]|(?<=\\)\n){0,400}?"
@@ -2190,7 +2195,7 @@ def recent_history(count: int, is_shown: Callable[[Json], bool] = bool) -> list[
 #   deaf:TOKEN                why polling with that token (a checksum of it) cannot work
 #   pace, hold                when the paced lane may send next, and when a 429 ends
 #   message:BOT:ID            the Target of a message, for replies to it
-#   offer:ID, output:REQUEST  what a button stands for; a command's full output
+#   offer:ID                  what a button stands for
 #   grant:HASH, job:ID        "Allow for an hour"; a scheduled prompt
 #   watcher:PROCESS           what a `watch` serves
 #   since:SCOPE, cursor:...   where history ends for a mirror, and how far it has read each file
@@ -2221,6 +2226,7 @@ CREATE TABLE chats (
     root TEXT, id TEXT, project TEXT, began REAL, seen REAL, title TEXT DEFAULT '', state TEXT DEFAULT 'idle',
     process TEXT DEFAULT '', took_part INT DEFAULT 0, moved INT DEFAULT 0, continued INT DEFAULT 0,
     resumable INT DEFAULT 0, PRIMARY KEY (root, id));
+CREATE TABLE outputs (request TEXT PRIMARY KEY, expires REAL, data BLOB);
 CREATE TABLE ledger (
     chat TEXT, source TEXT, key TEXT, kind TEXT, size INT, checksum INT, words TEXT, twins TEXT, seen REAL,
     PRIMARY KEY (chat, source, key));
@@ -2627,15 +2633,6 @@ def base_python() -> str:
     return str(getattr(sys, "_base_executable", "") or sys.executable)
 
 
-def return_free_memory() -> None:
-    """glibc would keep what compiling this file took, about 18 MiB, for as long as the process lives."""
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, AttributeError):
-            import ctypes
-
-            ctypes.CDLL(None).malloc_trim(0)
-
-
 def path_folders() -> list[str]:
     return [folder for folder in os.environ.get("PATH", os.defpath).split(os.pathsep) if os.path.isabs(folder)]
 
@@ -2804,17 +2801,26 @@ class Output:
         if self.echo:
             self.echo(data)
 
-    def whole(self) -> str:
-        """All that is kept. A word at the gap goes too, as it could be half a secret."""
+    def kept(self) -> bytes:
+        """All that is kept. A line at the gap goes too, as it could hold half a secret."""
         with self.lock:
             head, tail, gap = bytes(self.head), bytes(self.tail), self.size - len(self.head) - len(self.tail)
         if gap:
             head, tail = head[: max(head.rfind(b"\n"), len(head) - 4 * KIB)], re.sub(rb"\A.{0,4096}\n?", b"", tail)
             head += f"\n[... {self.size - len(head) - len(tail):,} bytes left out ...]\n".encode()
-        return (head + tail).decode(errors="replace")
+        return head + tail
+
+    def whole(self) -> str:
+        return self.kept().decode(errors="replace")
+
+    def is_binary(self) -> bool:
+        return self.head.count(0) > len(self.head) // 1000
 
     def for_agent(self, limit: int) -> str:
-        text = self.whole()
+        data = self.kept()
+        if len(data) > 8 * limit:  # a character has at most four bytes
+            data = data[: 4 * limit] + data[-4 * limit :]
+        text = data.decode(errors="replace")
         if len(text) <= limit:
             return text
         note = f"\n[... the middle of {self.size:,} bytes of output is left out ...]\n"
@@ -3108,8 +3114,8 @@ def sweep(bot: Bot) -> None:
 def prune() -> None:
     now = time.time()
     if store.identity and store.is_first("prune", HOUR):
-        store.run("DELETE FROM facts WHERE expires < ?", now)
-        store.run("DELETE FROM outbox WHERE expires < ?", now)
+        for table in ("facts", "outbox", "outputs"):
+            store.run(f"DELETE FROM {table} WHERE expires < ?", now)
         store.run("DELETE FROM requests WHERE created < ?", now - (2 + 7) * DAY)
         store.run("DELETE FROM ledger WHERE seen < ?", now - 7 * DAY)
         store.run("DELETE FROM chats WHERE seen < ?", now - 90 * DAY)
@@ -3598,10 +3604,10 @@ def tap_revoke(bot: Bot, message_id: int, grant: str) -> str:
 
 
 def tap_output(bot: Bot, message_id: int, request: str) -> str:
-    output = store.get(f"output:{request}")
-    if output is None:
+    output = store.one("SELECT data FROM outputs WHERE request = ? AND expires > ?", request, time.time())
+    if not output:
         return "This output is no longer kept."
-    post(bot, Text("Full output"), replying_to(message_id), None, File("output.txt", output.encode()))
+    post(bot, Text("Full output"), replying_to(message_id), None, File("output.txt", output["data"]))
     return "Sending…"
 
 
@@ -4213,6 +4219,7 @@ class Run:
             icon = "⏹" if ending else "✅" if process.code == 0 else "❗"
             has_card = self.has_card or find_request(request)["sends"]
             has_more = call.bot and has_card and tail.startswith("…") and not self.is_private
+            has_more = has_more and not process.output.is_binary()
             buttons = [[button("📄 Full output", "output", request)]] if has_more else []
             if has_more:
                 background(functools.partial(keep_output, request, process.output))
@@ -4233,9 +4240,8 @@ class Run:
 
 def keep_output(request: str, output: Output) -> None:
     """For the Full output button of the latest 20 commands."""
-    store.put(f"output:{request}", mask(output.whole()), DAY)
-    kept = "SELECT key FROM facts WHERE key > 'output:' AND key < 'output;' ORDER BY expires DESC LIMIT -1 OFFSET 20"
-    store.run(f"DELETE FROM facts WHERE key IN ({kept})")
+    store.insert("outputs", request=request, data=mask(output.whole()).encode(), expires=time.time() + DAY)
+    store.run("DELETE FROM outputs WHERE request NOT IN (SELECT request FROM outputs ORDER BY expires DESC LIMIT 20)")
 
 
 def ask_user(call: Call, question: str, options: "list[str] | None" = None, context: str = "") -> Result:
@@ -5021,7 +5027,7 @@ def turn_state(request: Json, is_flat: bool) -> str:
         state = 2 if request.get("isCanceled") else 0 if "result" not in request else 3 if error else 1
     if state in (1, 2, 3) and error:
         return "cancelled" if member(error, "code") == "canceled" or state == 2 else "failed"
-    return ("running", "complete", "cancelled", "failed", "waiting")[state] if state in range(5) else "running"
+    return ("running", "complete", "cancelled", "failed", "waiting")[int(state)] if state in range(5) else "running"
 
 
 def prompt_text(request: Json) -> str:
@@ -5063,6 +5069,7 @@ class ChatFile:
         self.first_live = 0  # the turns before it are done with
         self.seen: set[int] = set()
         self.permissions: dict[str, Item] = {}  # dialogs that opened in this read
+        self.is_chat = False  # it has shown that it is in one of the formats
         self.is_live = True  # a turn counts even if a retry replaces it within the same read
         self.may_say_more = False  # there may be more to say once the file is quiet
 
@@ -5170,7 +5177,7 @@ class ChatFile:
         if kind == 0:
             if not isinstance(member(value, "requests"), list):
                 raise ValueError("it holds no chat")
-            self.state, self.first_live = slim(value), 0
+            self.state, self.first_live, self.is_chat = slim(value), 0, True
         elif kind in (1, 2, 3) and all(key in KEPT_FIELDS or type(key) is int for key in keys):
             requests, place = self.state["requests"], self.state
             if keys == ["requests"] and entry.get("i", len(requests)) < len(requests) and self.is_live:  # a retry
@@ -5238,6 +5245,7 @@ class ChatFile:
         import datetime
 
         kind, data, moment = event["type"], event.get("data"), self.modified
+        self.is_chat = True
         key = str(event.get("id") or f"{event.get('timestamp')}@{self.offset}")
         self.source = f"events:{key}" if self.source == "state" else self.source  # a file made anew has new ids
         with contextlib.suppress(ValueError):
@@ -5547,7 +5555,7 @@ class Mirror:
             self.chats.pop(path, None)
             self.storage.again.add(path)
             self.report(explain(error))
-        except (OSError, ValueError, RecursionError) as error:
+        except Exception as error:  # whatever is in one file, it stops no other
             if path in self.chats and self.chats[path].is_flat:
                 self.chats[path].offset = 0
             if time.time() - self.storage.known.get(path, (0, 0))[0] / 1e9 < QUIET_S and not self.options["once"]:
@@ -5572,6 +5580,8 @@ class Mirror:
         self.send(chat, self.position(chat, is_new, backfill), backfill)
         if chat.may_say_more:
             self.storage.again.add(path)
+        if not chat.is_chat and not chat.seen and os.path.getsize(path):
+            raise ValueError("it holds no chat in a format that vct knows")
 
     def position(self, chat: ChatFile, is_new: bool, backfill: int) -> float:
         """Move to where the news in a file begin. Returns the time before which an item there is history still.
@@ -6100,8 +6110,10 @@ watchdog = Watchdog()
 
 def still_waiting(call: Call) -> None:
     """Called while the hook waits for the owner: it is not stuck, and its client may have gone."""
+    import gc
     import select
 
+    gc.enable()  # see hook_entry
     watchdog.deadline = time.monotonic() + 2 * MINUTE
     if sys.platform != "win32":
         stdout = select.poll()
@@ -6325,7 +6337,6 @@ def watch(options: Json) -> int:
         return 0
     stop_on_signals()
     mirror.start()
-    return_free_memory()
     if bot and options["once"]:
         report_tampering(Call("watch", project))
         for lane in ("urgent", "paced"):
@@ -6404,7 +6415,8 @@ def hook_entry(event: str) -> Json:
     """An import is cached, where a script is compiled each time. With -I and -S only VCT_HOME joins the path."""
     import shlex
 
-    code = "import os,sys;h=os.environ['VCT_HOME']=sys.argv.pop(1);sys.path.append(h);import vct;vct.main()"
+    code = "import gc,os,sys;gc.disable();"  # collecting garbage is a tenth of a call that passes
+    code += "h=os.environ['VCT_HOME']=sys.argv.pop(1);sys.path.append(h);import vct;vct.main()"
     words = [base_python(), "-I", "-S", "-c", code, home(), "hook"]
     quoted = " ".join("'" + re.sub(f"[{PS_SINGLE}]", r"\g<0>\g<0>", word) + "'" for word in words)
     failure = 2 if event == "PreToolUse" else 0  # 2 denies, but after a Stop it would keep the agent going for ever
@@ -6694,8 +6706,6 @@ def serve(options: Json) -> int:
     server = Server(options["workspace"])
     threading.Thread(target=server.read, daemon=True).start()
     stop_on_signals()
-    if not closing.wait(0.2):  # the handshake goes first
-        return_free_memory()
     closing.wait()
     return 0
 
@@ -6882,10 +6892,19 @@ def main(arguments: "list[str] | None" = None) -> None:
     sys.exit(code)
 
 
+def main_after_script(*_: object) -> None:
+    if sys.platform == "linux":  # glibc keeps freed memory unless it is told otherwise
+        with contextlib.suppress(ImportError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).malloc_trim(0)
+    main()
+
+
 if __name__ == "__main__":
     if sys._getframe().f_back:  # started by a zipapp, a debugger or the like
         main()
     # Python holds a script's syntax tree, here half of all memory, until the script has ended. So it ends here, by an
     # exception, and main runs as the handler of that.
-    sys.excepthook = lambda *_: main()
+    sys.excepthook = main_after_script
     raise RuntimeError("not an error: this starts main")

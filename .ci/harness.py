@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import re
+import ssl
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -17,6 +19,16 @@ import test_vct as suite
 
 Json = dict[str, Any]
 SCRIPT = [sys.executable, str(suite.HERE / "vct.py")]
+
+
+def tls_telegram(folder: Path, one_way: float = 0) -> tuple[suite.Telegram, Path]:
+    """A fake Telegram behind TLS, and its certificate."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=fake -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], capture_output=True, check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    return suite.Telegram(one_way, tls), certificate
 
 
 class Model:
