@@ -6,7 +6,7 @@ import textwrap
 
 from harness import suite
 
-WIDTH, LINE, COLUMNS = 400, 19, 42
+WIDTH, LINE, COLUMNS = 400, 19, 46
 FONTS = {"pre": 'font-family="monospace" font-size="13"', "bold": 'font-weight="bold"'}
 FONTS["code"] = FONTS["pre"]
 
@@ -23,13 +23,13 @@ def conversation() -> list[dict]:
         machine.start_tool("Bash", {"command": command, "description": reason})
         phone.card(command)
 
-    machine.approved(client, "make test", reason="Check the new discount rule")
+    machine.approved(client, "make test", reason="Check the discounts")
     phone.message("41 passed")
     request = client.start("ask_user", question="Round discounts **up** or **down**?", options=["Up", "Down"])
     phone.tap(phone.message("Round"), "Down")
     client.text(request)
     phone.message("Answered")
-    prompt = phone.say("Good. Now push the branch")
+    prompt = phone.say("Now push the branch")
     client.call("read_messages", wait_s=10)
     hook("git push origin discounts", "The owner asked for it")
     messages = sorted([*phone.messages, prompt], key=lambda message: message["message_id"])
@@ -51,7 +51,7 @@ def styled(line: str, styles: list[tuple[str, str]]) -> str:
 
 def bubble(message: dict, top: int) -> tuple[list[str], int]:
     """The shapes of one message, and where the next begins."""
-    lines = [part for line in message["text"].split("\n") for part in textwrap.wrap(line, COLUMNS + 6) or [""]]
+    lines = [part for line in message["text"].split("\n") for part in textwrap.wrap(line, COLUMNS) or [""]]
     left, width, colour = (180, WIDTH - 190, "#e2f7cb") if "from" in message else (10, WIDTH - 40, "#fff")
     height = LINE * len(lines) + 14
     shapes = [f'<rect x="{left}" y="{top}" width="{width}" height="{height}" rx="12" fill="{colour}"/>']
@@ -76,6 +76,7 @@ if __name__ == "__main__":
     for message in conversation():
         more, top = bubble(message, top)
         shapes += more
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{top}" font-family="sans-serif" font-size="14">'
+    font = 'font-family="sans-serif" font-size="14"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {top}" width="{WIDTH}" {font}>'
     background = f'<rect width="{WIDTH}" height="{top}" rx="14" fill="#c9dbe8"/>'
     suite.put(suite.HERE / "docs" / "conversation.svg", "\n".join([svg, background, *shapes, "</svg>\n"]))
