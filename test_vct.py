@@ -615,7 +615,7 @@ class Settings(InProcess):
             ('allow = "ls"', "allow must be a list"),
             ('allow = [""]', "allow must be a list"),
             ('block = ["/(/"]', "valid regex"),
-            ('[gate]\nread = "ask"\nedit = "yes"', "line 3: gate must be"),
+            ('[gate]\nread = "ask"\nedit = "yes"', "line 3: gate.edit must be"),
             ("[gate]\ntimeout_s = 5", "go above"),
             ('exclude = ["work"]', "whole paths"),
             ("timeout_s = 5 5", "newline or end of document.*line 1"),
@@ -644,6 +644,13 @@ class Settings(InProcess):
             [settings[name] for name in ("allow", "block", "use_default_block")], [[], ["make", "/x/"], True]
         )
         self.assertEqual(settings["gate"], vct.GATE)
+
+    def test_a_subfolder_keeps_the_repositorys_block_rules_but_not_its_allow_rules(self):
+        (self.root / ".git").mkdir()
+        self.assertIn("--accept-policy", self.project(own='block = ["make"]\nallow = ["ls"]').reminder)
+        vct.accept(str(self.root), {"block": ["make"], "allow": ["ls"]})
+        settings = vct.Project(str(put(self.root / "a" / "b" / "c", "").parent)).settings
+        self.assertEqual((settings["block"], settings["allow"], self.project().reminder), (["make"], [], ""))
 
     def test_home_its_parents_and_roots_are_no_workspace(self):
         self.project('allow = ["ls"]')
@@ -994,6 +1001,11 @@ class Policy(InProcess):
         for command in ("echo git push", "git pushx; ls", "reboot", "git -c a=b log"):
             self.assertEqual(self.word(command, project), "ask", command)
         self.assertEqual(self.word("python vct.py mode desk", project), "block")
+
+    def test_a_star_at_the_end_of_a_rule_is_a_prefix(self):
+        project = self.project('block = ["git push *", "docker*"]\nallow = ["npm run:*", "*"]')
+        commands = ("git push origin dev", "docker ps", "npm run build", "id")
+        self.assertEqual([self.word(each, project) for each in commands], ["block", "block", "allow", "ask"])
 
     def test_a_regex_must_match_all_of_one_plain_command(self):
         project = self.project('allow = ["/make (test|lint)/", "/echo .*/", "ls | wc"]')
@@ -1593,7 +1605,7 @@ class Gate(Machine):
         client.run("echo a b")
         self.phone.card("echo a b")
         self.phone.say("/status")
-        self.phone.toast(self.phone.tap(self.phone.message("timeout_s = 600", "Revoke"), "Revoke"))
+        self.phone.toast(self.phone.tap(self.phone.message("timeout_s: 600", "Revoke"), "Revoke"))
         self.assertRegex(self.approved(client, "echo a"), "^approved")
 
     def test_secrets_reach_the_agent_but_neither_phone_nor_log(self):
@@ -2731,6 +2743,14 @@ class TalkingBack(Machine):
         self.phone.message("over 20 MB")
         self.phone.message("This file was not delivered")
 
+    def test_a_photo_answers_a_question(self):
+        self.phone.files["shot"] = b"JPEG"
+        client = self.serve()
+        request = client.start("ask_user", question="A screenshot?")
+        self.phone.say(caption="here", photo=[{"file_id": "shot"}], reply_to=self.phone.message("A screenshot?"))
+        self.assertIn("answered: here [with a file", client.text(request))
+        self.assertIn("saved as", client.call("read_messages", wait_s=20))
+
     def test_send_file(self):
         client, image = self.serve(), b"\x89PNG\r\n\x1a\n\0\0"
         files = {
@@ -2773,11 +2793,13 @@ class TalkingBack(Machine):
         put(self.project / "a.py", "password = 'abcd1234'\n")
         put(self.project / ".env", "COLOUR=purple\n")
         put(self.project / "hr" / "pay", "purple\n")
+        put(self.project / "new.py", "")
         self.watch()
         self.phone.say("/diff")
         text = self.phone.message("git diff")["text"]
         self.assertIn(f"+password = '{vct.MASK}'", text)
-        self.assertNotIn("purple", text)
+        self.assertNotRegex(text, "purple|pay")
+        self.assertRegex(text, "(?s)new file.*untracked: new.py")
 
     def start_agent(self):
         put(self.home / "agent.py", FAKE_AGENT)
@@ -2809,7 +2831,7 @@ class TalkingBack(Machine):
         self.assertEqual([third[0] == first[0], fourth[0] == first[0]], [False, True])
         until(lambda: self.phone.count("sendChatAction") and self.sql("SELECT 1 FROM requests WHERE state = 'running'"))
         self.phone.say("/stop")
-        self.phone.message("ended early (stopped)")
+        self.phone.message("Stopped.\n• my proj: linger")
 
     def test_a_killed_watcher_neither_repeats_a_prompt_nor_keeps_quiet(self):
         watcher = self.start_agent()
@@ -2823,7 +2845,7 @@ class TalkingBack(Machine):
     def test_without_an_agent_nothing_starts(self):
         self.watch()
         self.phone.say("hello")
-        self.phone.message("not working now")
+        self.phone.message("No chat is running")
         self.phone.say("/cron add 30m x")
         self.phone.message("with `agent` set")
 
@@ -2913,7 +2935,7 @@ class Setup(Machine):
     @posix_only
     def test_pairing_at_a_terminal(self):
         self.phone.webhook = "https://example.org/hook"
-        process, see, type_line = self.terminal("setup", TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID=None)
+        process, see, type_line = self.terminal("setup", TELEGRAM_BOT_TOKEN=None, TELEGRAM_USER_ID="7")
         for prompt, typed in (("Token", "1:wrong"), ("is wrong.*Token", f" {TOKEN} "), ("Remove it", "y")):
             see(prompt)
             type_line(typed)

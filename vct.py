@@ -233,7 +233,7 @@ def read_settings(path: str, trusted: bool) -> Json:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         where = str(error).replace("at end of document", f"at line {len(text.splitlines())}")
-        advice = "Text needs straight quotes, and a Windows path single ones"
+        advice = "Text needs straight quotes, and single ones if it holds a backslash"
         raise Fault(f"{path} is not valid TOML: {where}. Fix that line. {advice}.") from None
     for name, value in values.items():
         if name not in SETTINGS:
@@ -246,7 +246,8 @@ def read_settings(path: str, trusted: bool) -> Json:
             continue
         if name == "gate" and isinstance(value, dict):
             name = next(kind for kind in value if not is_gate({kind: value[kind]}))
-            problem += f", which {name} does not. Other settings go above [gate]"
+            choices = f'gate.{name} must be "ask", "pass" or "deny"'
+            problem = choices if name in GATE else f"[gate] takes only {', '.join(GATE)}. Other settings go above it"
         match = re.search(rf"(?m)^[ \t\[\"']*(?:gate\.)?{re.escape(name)}\b", text)
         line = text.count("\n", 0, match.start() if match else 0) + 1
         raise Fault(f"{path}, line {line}: {problem}.")
@@ -270,6 +271,14 @@ def is_workspace(folder: str) -> bool:
     return os.path.dirname(folder) != folder and not is_within(os.path.realpath(user_home()), folder)
 
 
+def repository_above(folder: str) -> str:
+    """The root of the git repository that a folder lies below; empty if there is none, or it is that folder."""
+    root = folder
+    while is_workspace(root) and not os.path.lexists(os.path.join(root, ".git")):
+        root = os.path.dirname(root)
+    return root if root != folder and is_workspace(root) else ""
+
+
 class Project:
     """A workspace, and the settings in force there right now."""
 
@@ -280,8 +289,14 @@ class Project:
         self.settings.update(read_settings(home("vct.toml"), trusted=True))
         self.settings["gate"] = {**GATE, **self.settings["gate"]}
         self.unaccepted: list[str] = []  # allow rules that wait for --accept-policy
+        self.reminder = ""  # set if anything waits for that
         if self.bounded and self.root != os.path.realpath(home()):
             self.add_own_file(read_settings(os.path.join(self.root, "vct.toml"), trusted=False))
+            repository = repository_above(self.root)
+            if repository:  # a chat that starts in a subfolder does not escape its block rules
+                self.settings["block"] = list(
+                    dict.fromkeys(self.settings["block"] + Project(repository).settings["block"])
+                )
         self.name: str = self.settings["project_name"] or os.path.basename(self.root) or self.root
         self.excluded_folders = [os.path.realpath(os.path.expanduser(each)) for each in self.settings["exclude"]]
         self.excluded = self.excludes(self.root)
@@ -299,6 +314,9 @@ class Project:
         self.settings = {**user, **accepted, "block": user["block"] + blocks, "gate": dict(user["gate"])}
         self.settings["allow"] = user["allow"] + [rule for rule in written.get("allow", []) if rule in allowed]
         self.unaccepted = [rule for rule in written.get("allow", []) if rule not in allowed]
+        changed = [name for name, value in written.items() if name != "block" and value != accepted.get(name)]
+        if changed or not set(written.get("block", [])) <= set(blocks):
+            self.reminder = "Changes in the project's vct.toml do not apply until you run --accept-policy there."
         self.settings["use_default_block"] |= written.get("use_default_block", user["use_default_block"])
         for kind, choice in accepted.get("gate", {}).items():
             now = written.get("gate", {}).get(kind, user["gate"][kind])
@@ -319,12 +337,14 @@ class Project:
 #   variable  replaced by the shell                  opener    starts a nested script, up to its closer
 #   ticks     a nested script in backticks           body      a here-string with expansions
 #   single, double, close   enter and leave quotes
+#
+# Here and below, a group under *+ or ++ is atomic, (?>...): Python before 3.11.5 matches any other kind wrongly.
 
 MAX_SCRIPT = MIB  # characters that are lexed at all
 MAX_WORDS = 20_000  # in one text; more than any command that the gate takes can hold
 MAX_NESTING = 24  # substitutions and shells within each other
 
-SH_EXPANSION = r"""(?P<opener>\$\()|`(?P<ticks>(?:[^`\\]|\\.)*+)`
+SH_EXPANSION = r"""(?P<opener>\$\()|`(?P<ticks>(?>[^`\\]|\\.)*+)`
     |(?P<variable>\$(?:\{[^{}$`"'\n]*+\}|\w+|[-{\[=~^+@*\#?$!]))|\\\n(?P<text1>)"""
 PS_SINGLE, PS_DOUBLE = "'\u2018\u2019\u201a\u201b", '"\u201c\u201d\u201e'
 PS_EXPANSION = r"(?P<opener>\$\()|(?P<variable>\$(?:\{[^{}]*+\}|[\w:?^$]+))|`(?P<special1>.)"
@@ -333,7 +353,7 @@ DIALECTS = {
     "sh": {
         "between": r"""(?P<blank>(?:[ \t]|\\\n)+)|(?P<comment>\#[^\n]*)
             |(?P<redirect>&>>?|\d*+(?:<<<|<<-?|>[>|&]|<[&>]|[<>](?!\()))|(?P<operator>;;&?|;&|&&|\|[|&]?|[;&\n)])""",
-        "word": rf"""\$'(?P<special1>(?:[^'\\]|\\.)*+)'|{SH_EXPANSION}|(?P<single>')|(?P<double>")|\\(?P<text2>.)
+        "word": rf"""\$'(?P<special1>(?>[^'\\]|\\.)*+)'|{SH_EXPANSION}|(?P<single>')|(?P<double>")|\\(?P<text2>.)
             |(?P<opener1>[<>]?\()|(?P<special>[*?\[{{}}$]|(?<![^\s=:])~|(?<!\S)=|!(?=[^\s=]))
             |(?P<text>[^ \t\n'"\\$`;&|<>()*?\[{{}}~!]+|[~!])""",
         "single": r"(?P<close>')|(?P<text>[^']+)",
@@ -835,7 +855,7 @@ def operand_paths(step: Step, cwd: "str | None", words: "list[Word] | None" = No
         braces = None if word.plain else re.fullmatch(r"([^{}]{0,200})\{([^{}]*,[^{}]*)\}([^{}]{0,200})", text)
         texts = [braces[1] + each + braces[3] for each in braces[2].split(",")] if braces else [text]
         for each in text.split(",") if step.dialect == "powershell" else texts:
-            is_switch = step.dialect != "sh" and re.fullmatch(r"(/[A-Za-z](:[^\s/]*+)?)++", each)
+            is_switch = step.dialect != "sh" and re.fullmatch(r"(?>/[A-Za-z](?::[^\s/]*)?)++", each)
             if not each.startswith("-") and not is_switch:
                 paths.append(named_path(each, word, step.dialect, cwd))
                 if not word.plain or step.dialect != "sh":
@@ -1009,7 +1029,9 @@ def broken_rule(step: Step, rules: list[str]) -> str:
 @functools.lru_cache(maxsize=4096)
 def rule_words(rule: str, dialect: str) -> list[str]:
     """Empty for a regex, and for a rule that is more than words: its first command alone would say something else."""
-    lexer = Lexer(rule.strip(), dialect)
+    lexer = Lexer(
+        re.sub(r"(?<=\w)[ :]?\*$", "", rule.strip()), dialect
+    )  # "npm run *" is how other tools write a prefix
     is_words = not rule_pattern(rule) and len(lexer.commands) == 1 and not lexer.commands[0].redirects
     return [word.value for word in lexer.commands[0].words] if is_words else []
 
@@ -1344,9 +1366,9 @@ PASSWORD_FLAGS = rf"""(?:mysql|mariadb){SAME_COMMAND}[ ]-p(?=\S)|sshpass[ ]+-p[ 
     |echo[ ](?:-n[ ])?(?=\S{{1,200}}[ ]?\|[^\n]{{0,200}}--(?:password-stdin|with-token))"""
 URL_PASSWORD = r"""://(?:[^\s/:'"]{0,128}:([^\s/'"]{1,256}|(?!\d+/)[\w+/=]{8,256})|([\w-]{20,256}))@
     |:([^\s:'"]{1,128})@tcp\("""
-VALUE = r"""[bfr]?(?:\\"(?P<escaped>(?:(?!\\")[^\n])*+)|"(?P<double>(?:[^"\\\n]|\\.)*+)
-    |\$?'(?P<single>(?:'\\''|[^'\n])*+))
-    |(?P<bare>(?:[^\s"'`;&|<>,)}\]\\]|[,)}\]](?=\w)|\\[^\sn"])++)"""
+VALUE = r"""[bfr]?(?:\\"(?P<escaped>(?>(?!\\")[^\n])*+)|"(?P<double>(?>[^"\\\n]|\\.)*+)
+    |\$?'(?P<single>(?>'\\''|[^'\n])*+))
+    |(?P<bare>(?>[^\s"'`;&|<>,)}\]\\]|[,)}\]](?=\w)|\\[^\sn"])++)"""
 REFERENCE = r"""\$\(.{0,200}\)|\$?\{\{.{0,200}?\}\}|\$\{[^{}]{0,200}\}|`.{0,200}`
     |^(?:\$(?:env:\w+|[A-Z_][A-Z\d_]*|[a-z_]+|[a-z]+(?:[A-Z][a-z]+)+|\d)|%\w+%|<[\w -]+>|\{[a-z_.]+\}|[*x.]+)$"""
 # A URL's host for clients that let the login run to the last @, and for those that end it at a ? or #.
@@ -1634,7 +1656,7 @@ MAX_MARKDOWN = 12_000  # characters; a longer text goes as a document
 INLINE_MARKDOWN = r"""\\(?P<escaped>[!-/:-@\[-`{-~])
     |(?<!`)(?P<ticks>`{1,8}+)(?P<code>.{1,2000}?)(?<!`)(?P=ticks)(?!`)
     |(?<![A-Za-z\d_\]])!?\[(?P<label>[^\[\]]{0,500}+)\]
-        \((?P<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000}+)(?:[ ]"[^"]{0,200}")?\)
+        \((?P<target>(?>[^\s()]|\([^\s()]{0,200}\)){1,2000}+)(?:[ ]"[^"]{0,200}")?\)
     |<?(?P<address>https?://[^\s<>`*]++)>?|(?<![^\s(])(?P<windows_path>(?:[A-Za-z]:|\.\.?|~|%\w{1,40}%)\\[^\s`*]*+)
     |(?:(?<![\w*/])|(?<=\w\*\*/))\*\*(?P<bold>(?![\s*])(?>`[^`]{1,200}+`|.){1,1000}?(?<!\s)\*?
         |\*[^\s*][^*]{0,1000}\*.{0,1000}?)\*\*
@@ -1845,7 +1867,7 @@ class Text:
             text = Text()._inline(cell.strip().replace("\\|", "|"))
             return " ".join([text.text, *(style.extra["url"] for style in text.styles if style.kind == "text_link")])
 
-        cell = r"((?:\\\||`[^`]{1,200}+`|[^|])*+)\|"
+        cell = r"((?>\\\||`[^`]{1,200}+`|[^|])*+)\|"
         rows = [line.strip().removeprefix("|").removesuffix("|") + " |" for line in lines]
         self._columns([[plain(each) for each in re.findall(cell, row)] or [row] for row in rows])
 
@@ -2180,7 +2202,8 @@ def recent_history(count: int, is_shown: Callable[[Json], bool] = bool) -> list[
     lines = []
     for entry in list(filter(is_shown, requests.values()))[-count:]:
         what = str(entry.get("command") or entry.get("subject", "")).replace("\n", " ↵ ")
-        fate = [entry.get("decision", "undecided"), entry.get("outcome"), entry.get("note")]
+        note = entry.get("note") if entry.get("decision") != "auto-approved" else ""
+        fate = [entry.get("decision", "" if "outcome" in entry else "undecided"), entry.get("outcome"), note]
         row = f"{entry.get('time')}  {entry.get('project', '')}  [{', '.join(map(str, filter(None, fate)))}]  {what}"
         lines.append(reveal(shortened(row, 400).replace("\n", " ")))
     return lines
@@ -3224,6 +3247,10 @@ def project_choices() -> list[tuple[str, Target]]:
     return list({row["root"]: (row["project"], Target(row["root"])) for row in rows}.values())
 
 
+def open_cards(bot: Bot) -> list[Row]:
+    return [row for row in live_requests(bot, "open") if row["message_id"] and row["kind"] != "prompt"]
+
+
 def on_text(incoming: Incoming) -> None:
     """An answer to a question that was open when it was typed; else a prompt."""
     asking = [
@@ -3238,7 +3265,13 @@ def on_text(incoming: Incoming) -> None:
     if quoted and quoted["kind"] == "question" and quoted["decision"] != "approved" and incoming.text:
         incoming = incoming._replace(text=f"(A late answer to your question: {quoted['summary']})\n{incoming.text}")
     if not asking or not incoming.message.get("text"):
-        return on_prompt(incoming)
+        on_prompt(incoming)
+        if asking and incoming.target:  # a file, in reply to a question
+            answer = f"{incoming.text} [with a file: call read_messages]".strip()
+            settle(asking[0]["id"], "denied" if asking[0]["state"] == "noting" else "approved", "phone", answer)
+        elif re.match(r"(?i)(y|yes|no?|ok|approve|deny)\b", incoming.text) and open_cards(incoming.bot):
+            incoming.reply("Text neither approves nor denies: tap a button on the card.")
+        return
     choices = [(f"{row['project']} · {row['summary']}", Target(row["root"], row["chat"], row["id"])) for row in asking]
     target = incoming.choose("Several are open. Which one does this answer?", choices)
     if target and find_request(target.request)["state"] == "noting":
@@ -3283,14 +3316,14 @@ def on_prompt(incoming: Incoming) -> None:
     react(incoming.bot, message_id, "👀")
     is_heard = any(row["root"] == target.root and target.chat in ("", row["id"]) for row in active_chats())
     if not is_heard and not any(choice.root == target.root for _, choice in agent_choices()):
-        incoming.reply(f"That chat is not working now. This waits for it for {duration(expires - time.time())}.")
+        incoming.reply(f"No chat is running there now. This stays queued for {duration(expires - time.time())}.")
 
 
 # ---- Phone commands
 
 
 def list_pending(incoming: Incoming) -> None:
-    rows = [row for row in live_requests(incoming.bot, "open") if row["message_id"] and row["kind"] != "prompt"][:20]
+    rows = open_cards(incoming.bot)[:20]
     text = Text("Waiting for you:" if rows else "Nothing is waiting.")
     for row in rows:
         text.add("\n❓ " if row["kind"] == "question" else "\n• ").add(brief(row["project"]), "bold").add(" ")
@@ -3303,18 +3336,23 @@ def list_pending(incoming: Incoming) -> None:
 def show_status(incoming: Incoming) -> None:
     text = Text("Mode: ").add(current_mode(), "bold")
     buttons = [[button(mode.title(), "mode", mode) for mode in MODES]]
-    for name, target in project_choices()[:10]:
+    for name, target in project_choices()[:10] or [("Everywhere", Target(user_home()))]:
         text.add("\n\n").add(brief(name), "bold").add(" ").name(target.root)
         for row in (row for row in active_chats() if row["root"] == target.root):
-            text.add(f"\n💬 {row['state']} ").name(row["title"])
+            text.add(f"\n💬 {row['state']} ").name(row["title"] or row["id"][:8])
         try:
-            settings = Project(target.root).settings
+            project = Project(target.root)
         except (Fault, OSError) as error:
             text.add(f"\n⚠️ {explain(error)}")
             continue
-        for name, value in settings.items():
+        for name, value in project.settings.items():
             if value not in ("", []) and name != "exclude":
-                text.add(f"\n{name} = ").name(brief(json.dumps(value, ensure_ascii=False), 300))
+                shown = (
+                    ", ".join(map(" ".join, value.items())) if name == "gate" else json.dumps(value, ensure_ascii=False)
+                )
+                text.add(f"\n{name}: ").name(brief(shown, 300))
+        if project.reminder:
+            text.add(f"\nℹ️ {project.reminder}")
     for row in live_requests(incoming.bot, "running", "open"):
         text.add("\n\n▶️ Running in " if row["state"] == "running" else "\n\n⏳ Waiting in ")
         text.add(brief(row["project"]) + ": ").name(row["summary"])
@@ -3334,9 +3372,10 @@ def stop_all(incoming: Incoming) -> None:
     query = "SELECT * FROM inbox WHERE bot = ? AND process = '' AND message_id < ?"
     prompts = store.run(query, incoming.bot.key, incoming.message["message_id"])
     for row in prompts:
-        drop_prompt(incoming.bot, row, "Dropped by /stop.")
+        store.run("DELETE FROM inbox WHERE id = ?", row["id"])
     listed = "".join(f"\n• {row['project']}: {row['summary']}" for row in rows)
-    incoming.reply(f"⏹ Stopped.{listed}" if rows or prompts else "Nothing was running or waiting.")
+    listed += "".join(f"\n• dropped, not delivered: {brief(row['text'], 60)}" for row in prompts)
+    incoming.reply(f"⏹ Stopped.{listed}" if listed else "Nothing was running or waiting.")
 
 
 def show_log(incoming: Incoming) -> None:
@@ -3371,26 +3410,34 @@ def show_help(incoming: Incoming) -> None:
 
 def git_diff(project: Project) -> str:
     """The changes since the last commit, less those in secret files and excluded folders."""
-    git = find_program("git", project)
-    if not git:
+    program = find_program("git", project)
+    if not program:
         raise Fault("git is not on PATH.")
-    options = ["--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"]
     inner = [os.path.relpath(folder, project.root) for folder in project.excluded_folders if project.holds(folder)]
     paths = ["--", ".", *(f":(exclude,literal,icase){folder}" for folder in inner)]
-    for base in (["HEAD"], []):  # before the first commit there is no HEAD
+
+    def git(*args: str) -> str:
         process = Process()
-        process.start([git, "diff", *options, *base, *paths], project.root, child_environment(wary=True))
+        process.start([program, *args, *paths], project.root, child_environment(wary=True))
         process.exited.wait(30)
         process.kill()
-        if process.code == 0:
-            break
-    else:
-        raise Fault(brief(process.output.whole()))
-    if process.output.size > 2 * KEPT_OUTPUT:
-        raise Fault("It is over 1 MiB. Ask for single files.")
-    files = [(part.partition("\n")[0], part) for part in re.split("(?m)^(?=diff --)", process.output.whole())]
+        if process.code != 0:
+            raise Fault(brief(process.output.whole().partition("\n")[0]))
+        if process.output.size > 2 * KEPT_OUTPUT:
+            raise Fault("It is over 1 MiB. Ask for single files.")
+        return process.output.whole()
+
+    new = "".join(f"untracked: {name}\n" for name in git("ls-files", "--others", "--exclude-standard").splitlines())
+    diff = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"]
+    try:
+        text = git(*diff, "HEAD")
+    except Fault as error:
+        if "HEAD" not in str(error):  # before the first commit there is none
+            raise
+        text = git(*diff, "--cached") + git(*diff)
+    files = [(part.partition("\n")[0], part) for part in re.split("(?m)^(?=diff --)", text)]
     hidden = "{}\n(a secret file: not shown)\n"
-    return "".join(hidden.format(head) if names_secret_file(head, project.root) else part for head, part in files)
+    return "".join(hidden.format(head) if names_secret_file(head, project.root) else part for head, part in files) + new
 
 
 def send_diff(incoming: Incoming, root: str) -> None:
@@ -3437,7 +3484,7 @@ def next_run(schedule: str, now: float) -> float:
     if every:
         return now + int(every[1]) * {"m": MINUTE, "h": HOUR, "d": DAY}[every[2]]
     if not daily:
-        raise Fault("A schedule is like 30m, 2h, 1d or daily 09:00. For example: /cron add daily 09:00 Run the tests")
+        raise Fault("A schedule is like 30m, 2h, 1d or daily 09:00. Try /cron add 2h Run the tests, or /heartbeat 1h.")
     year, month, day = time.localtime(now)[:3]
     times = (time.mktime((year, month, day + n, int(daily[1]), int(daily[2]), 0, 0, 0, -1)) for n in (0, 1))
     return next(moment for moment in times if moment > now)
@@ -3455,14 +3502,16 @@ def add_job(incoming: Incoming, root: str, text: str, default_prompt: str = "") 
         raise Fault("There are 25 jobs already. Delete one." if prompt else "Put the prompt after the schedule.")
     fields = {"root": root, "schedule": schedule, "prompt": prompt, "is_heartbeat": bool(default_prompt)}
     store.put(f"job:{new_id()}", {**fields, "due": due, "paused": False})
-    incoming.reply(Text(f"Scheduled ({schedule}). The first run is at ").clock(due).add(". /cron lists the jobs."))
+    what = "the heartbeat, which /heartbeat off ends" if default_prompt else "the prompt"
+    first = f"The first run is in {duration(due - time.time())}"
+    incoming.reply(f"Scheduled {what} ({schedule}). {first}. /cron lists the jobs.")
 
 
 def cron(incoming: Incoming, root: str) -> None:
     verb, text = [*incoming.text.split(None, 1), "", ""][:2]
     if verb.lower() == "add":
         return add_job(incoming, root, text)
-    listing, buttons = Text("Add a job with /cron add <30m | daily 09:00> <prompt>"), []
+    listing, buttons = Text("Add a job with /cron add <30m | daily 09:00> <prompt>. Buttons change one."), []
     for number, (key, job) in enumerate(jobs_of(root).items(), 1):
         state = ", paused" if job["paused"] else ""
         listing.add(f"\n{number}. {job['schedule']}{state}: ").name(brief(job["prompt"], 100))
@@ -3473,7 +3522,7 @@ def cron(incoming: Incoming, root: str) -> None:
 
 def heartbeat(incoming: Incoming, root: str) -> None:
     replaced = [key for key, job in jobs_of(root).items() if job["is_heartbeat"]]
-    if incoming.text.lower() == "off":
+    if incoming.text.lower() in ("off", "stop"):
         incoming.reply("The heartbeat is off.")
     else:
         add_job(incoming, root, incoming.text if incoming.text.lower() not in ("", "on") else "30m", HEARTBEAT_PROMPT)
@@ -3576,7 +3625,7 @@ def tap_card(bot: Bot, message_id: int, request: str, choice: str) -> str:
         post(bot, question, {**markup, **replying_to(message_id)}, Target(row["root"], row["chat"], request))
         return "Denied. Now type your note."
     settle(request, "denied" if choice == "deny" else "approved", "phone", options[choice])
-    return {"deny": "Denied", "approve": "Approved", "hour": "Allowed for an hour"}.get(choice, "Sent")
+    return {"deny": "Denied", "approve": "Approved", "hour": "Allowed for an hour", "done": "Done"}.get(choice, "Sent")
 
 
 def tap_all(bot: Bot, message_id: int, offer: str, decision: str) -> str:
@@ -3801,13 +3850,13 @@ MAX_CARD = 48_000  # characters shown, over all its messages
 CARD_PART = 3100  # the rest of a message is room for the outcome
 ICONS = {"terminal": "💻", "edit": "✏️", "read": "📖", "fetch": "🌐", "subagent": "🤖", "other": "🧩", "file": "📎"}
 GRANTED = "Allowed for an hour"
-ADVICE = {
-    "denied": "The owner said no. Do not retry it or work around it; ask what they want instead.",
-    "denied-timeout": "The owner did not answer in time. Do not work around it; ask again later, or stop and report.",
-    "denied-error": "vct could not ask the owner. Do not work around it; tell the user.",
-    "blocked": "The owner's policy forbids this. Do not try another spelling.",
-    "rejected": "vct cannot put this to the owner as it is.",
-    "cancelled": "The request was withdrawn.",
+REFUSALS = {  # what happened, and what the agent should do about it
+    "denied": ("The owner said no.", "Do not retry it or work around it; ask what they want instead."),
+    "denied-timeout": ("No answer came in time.", "Do not work around it; ask again later, or stop and report."),
+    "denied-error": ("vct could not ask the owner.", "Do not work around it; tell the user."),
+    "blocked": ("The owner's policy forbids this.", "Do not try another spelling."),
+    "rejected": ("vct cannot put this to the owner as it is.", ""),
+    "cancelled": ("The request was withdrawn.", ""),
 }
 
 
@@ -3881,10 +3930,10 @@ class Answer(NamedTuple):
     def place(self) -> str:
         return " at the desk" if self.who == "desk" else ""
 
-    def refusal(self, effect: str = "nothing ran") -> str:
-        """For the agent: what happened, and what to do."""
+    def refusal(self, effect: str = "nothing ran", for_agent: bool = True) -> str:
         note = f"The owner's note: {self.note}" if self.decision == "denied" and self.note else self.note
-        return f"{self.decision}: {effect}. {ADVICE[self.decision]} {note}".strip()
+        cause, advice = REFUSALS[self.decision]
+        return " ".join(filter(None, [f"{self.decision}: {effect}.", cause, advice if for_agent else "", note]))
 
 
 def decide(call: Call, action: Action, meanwhile: Callable[[], object] = nothing) -> Answer:
@@ -4116,6 +4165,7 @@ def command_action(
 # ==== 15. Tools =======================================================================================================
 
 MAX_UPLOAD, MAX_PHOTO, MAX_TEXT_FILE = 50_000_000, 10_000_000, 10_000_000  # bytes
+NO_REASON = "-"  # where no agent asks
 IMAGE_START = rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP"
 
 
@@ -4124,16 +4174,17 @@ class Result(NamedTuple):
     code: int = 0  # the exit code of `run`, `ask` and `notify`
     is_error: bool = False
     value: str = ""  # what `ask` prints
-    is_notable: bool = False  # a person should read the text too
+    warning: str = ""  # what a person at a terminal should read
 
 
 def refused(answer: Answer, effect: str = "nothing ran") -> Result:
-    return Result(answer.refusal(effect), 125, is_error=True)
+    return Result(answer.refusal(effect), 125, is_error=True, warning=answer.refusal(effect, for_agent=False))
 
 
 def run_command(call: Call, command: str, reason: str, cwd: str = "") -> Result:
     project = call.project
     folder = os.path.realpath(os.path.join(project.root, os.path.expanduser(cwd)))
+    reason = reason if reason != NO_REASON else ""
     action = command_action(call, command, project.dialect, folder, reason, in_own_shell=False)
     is_inside = os.path.isdir(folder) and (project.holds(folder) or folder == project.root)
     if action.verdict.word != "block" and not is_inside:
@@ -4235,7 +4286,12 @@ class Run:
             text, is_notable = f"{text} {error}", True
         output = "" if call.echo else process.output.for_agent(call.project.settings["max_output_chars"])
         code = {"timed out": 124, "": 125 if process.code is None else process.code}.get(ending, 130)
-        return Result(text + (f"\nOutput:\n{output}" if output else ""), code, bool(ending), is_notable=is_notable)
+        return Result(
+            text + (f"\nOutput:\n{output}" if output else ""),
+            code,
+            bool(ending),
+            warning=text if is_notable or ending else "",
+        )
 
 
 def keep_output(request: str, output: Output) -> None:
@@ -4290,6 +4346,8 @@ def notify(call: Call, message: str) -> Result:
 
 def file_to_send(path: str) -> tuple[File, bool]:
     """A file with its text masked, and whether it is something that nobody could check for secrets."""
+    if not os.path.exists(path):
+        raise Fault(f"{path} does not exist. Check the path.")
     if not os.path.isfile(path) or not 0 < os.path.getsize(path) <= MAX_UPLOAD:
         raise Fault(f"{path} is not a file of 1 byte to 50 MB, which is what Telegram takes. Send another one.")
     with open(path, "rb") as stream:
@@ -4444,14 +4502,15 @@ def use_tool(name: str, arguments: Json, make_call: Callable[[], Call]) -> Resul
             audit("decision", id=new_id(), tool=name, subject=subject, decision="denied-error", note=explain(error))
         if name in ("run_command", "ask_user"):
             return refused(Answer("", "denied-error", "", mask(explain(error))))
-        return Result(f"{name} failed. {mask(explain(error))}", 125, is_error=True)
+        text = f"{name} failed. {mask(explain(error))}"
+        return Result(text, 125, is_error=True, warning=text)
 
 
 # ==== 16. Editor files ================================================================================================
 #
 # The editor's settings are JSON with comments. They are changed in place, so all else in them stays as it was typed.
 
-JSON_TOKEN = r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)|[^\s\ufeff"{}\[\]:,/]+|[^\s\ufeff]'
+JSON_TOKEN = r'"(?>[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)|[^\s\ufeff"{}\[\]:,/]+|[^\s\ufeff]'
 PROJECT_SERVERS = (".mcp.json", ".vscode/mcp.json", ".github/mcp.json")
 PROJECT_SETTINGS = (".vscode/settings", ".github/copilot/settings", ".claude/settings")
 
@@ -4939,7 +4998,7 @@ class LargeJson:
         opening, items = self.take(r'["{\[]'), list[Any]()
         if opening == '"':
             size = 0
-            for piece in iter(lambda: self.take(r'(?:[^"\\]++|\\u\w{4}|\\[^u])*+'), ""):
+            for piece in iter(lambda: self.take(r'(?>[^"\\]++|\\u\w{4}|\\[^u])*+'), ""):
                 items += [piece] if name and size < MAX_STRING else []
                 size += len(piece)
             return json.loads('"' + "".join(items) + self.take('"'), strict=False)
@@ -5252,6 +5311,8 @@ class ChatFile:
             moment = datetime.datetime.fromisoformat(str(event.get("timestamp"))).timestamp()
         if kind == "permission.requested" and not member(data, "resolvedByHook"):
             text = f"{wait_text([])} {code_span(text_at(data, 'permissionRequest', 'fullCommandText'))}"
+            if member(data, "permissionRequest", "kind") == "write":
+                text += 'It asks about an edit. To get those here, set `edit = "ask"` under `[gate]` in vct.toml.'
             self.permissions[text_at(data, "requestId")] = Item("wait", key, text, moment)
         elif kind == "permission.completed":
             self.permissions.pop(text_at(data, "requestId"), None)
@@ -6028,7 +6089,7 @@ def await_prompt(call: Call) -> None:
     answer = Asking(call, request, card, [[("✔️ Done", "done", "")]], None).wait(look, pause=0.1)
     if call.prompts or answer.is_yes:
         answer = answer._replace(decision="approved")
-    show(bot, request, Text("▶️ It goes on." if call.prompts else "✔️ It waits no longer."), [], state="closed")
+    show(bot, request, Text("▶️ It goes on." if call.prompts else "✔️ The chat has stopped waiting."), [], state="closed")
     audit_decision(answer)
 
 
@@ -6051,7 +6112,10 @@ def on_stop(call: Call, payload: Json) -> "Json | None":
         if not can_continue and (is_away or waiting_prompts(bot, project.root, call.chat)):
             call.notice("⚠️", "the chat has stopped", Text(CAP_NOTICE), ring=True)
         elif took_part and not is_away:
-            call.notice("🏁", find_chat(project.root, call.chat)["title"], Text("The agent has finished."), ring=True)
+            is_mirrored = any(watcher["root"] in (project.root, "") for watcher in watchers())  # then its reply rings
+            call.notice(
+                "🏁", find_chat(project.root, call.chat)["title"], Text("The agent has finished."), not is_mirrored
+            )
         return None
     prompt = "\n\n".join(row["text"] for row in call.prompts)
     if is_harness and continued == MAX_CONTINUATIONS - 1:
@@ -6227,6 +6291,9 @@ class Agent:
         call.prompts = take_prompts(self.bot, self.root, chat, most=1)
         for row in call.prompts:
             session = chat if store.get(f"started:{chat}") else store.get(f"conversation:{self.root}", "")
+            if chat and session != chat:
+                text = "That chat has stopped, so this goes to the agent's own conversation. /resume picks another."
+                post(self.bot, Text(text), replying_to(row["message_id"]))
             self.run(call, row["text"], session, is_heartbeat=False)
             if not closing.is_set():  # else the next poller tells the owner that it was cut off
                 store.run("DELETE FROM inbox WHERE id = ?", row["id"])
@@ -6263,6 +6330,8 @@ class Agent:
             for chat in ("", session):
                 note_chat(project, chat, state="idle", process="")
         is_all_well = is_heartbeat and re.search(rf"(?m)^\W*{HEARTBEAT_OK}\W*\Z", process.output.whole())
+        if ending == "stopped":  # the owner did that, and has had an answer
+            return
         if ending or process.code:
             failure = Text(f"The agent ended early ({ending or f'exit code {process.code}'}).\n")
             call.notice("❗", subject, failure.add(process.output.last_lines(is_final=True), "pre"), ring=True)
@@ -6488,6 +6557,8 @@ def pair(bot: Bot, username: str) -> int:
                 store.put(f"offset:{Bot(bot.token, message['from']['id'], bot.url).key}", offset, 2 * DAY)
                 print(f"Paired with {brief(text_at(message, 'from', 'first_name'))}.")
                 return int(message["from"]["id"])
+            if text_at(message, "text") == "/start":
+                print("A plain /start came. Only the link above pairs.", flush=True)
     raise Fault("Nobody opened the link in 10 minutes. Run setup again.")
 
 
@@ -6524,6 +6595,12 @@ def connect_bot() -> Bot:
             raise Fault("vct needs a bot of its own. Make another with @BotFather, and run setup again.")
         call_patiently(bot, "deleteWebhook")
         print("Removed the bot's webhook.")
+    try:
+        if owner.isdigit() and at_terminal():
+            call_patiently(bot, "sendChatAction", chat_id=int(owner), action="typing")
+    except BotError as error:
+        print(f"The owner {owner} cannot be reached ({brief(error.description)}), so pair again.")
+        owner = ""
     values = {"TELEGRAM_BOT_TOKEN": token, "TELEGRAM_USER_ID": owner if owner.isdigit() else str(pair(bot, username))}
     if url != DEFAULT_API_URL:
         values["VCT_API_URL"] = url
@@ -6565,6 +6642,7 @@ def setup(options: Json) -> int:
         raise Fault(answer.note)
     print("Your tap arrived." if answer.who else "No tap came. To try again: python vct.py run pwd")
     print("vct is set up. Restart VS Code, and Copilot will ask on your phone.")
+    print(f'To follow its chats there too, keep this running: python "{home("vct.py")}" watch --all')
     return 0
 
 
@@ -6589,7 +6667,7 @@ def self_test(options: Json) -> int:
     if call_patiently(bot, "getWebhookInfo").get("url"):
         raise BotError(409, "a webhook is active")
     findings = tampering(project.root)
-    for finding in missing_registration() + findings:
+    for finding in filter(None, [*missing_registration(), *findings, project.reminder]):
         warn(f"warning: {finding}")
     text = title("👋", "vct", "test").add("vct can reach you.")
     text.add("".join(f"\n⚠️ {finding}" for finding in findings[:5] if not project.excluded))
@@ -6661,7 +6739,7 @@ def terminal_form(form: Form) -> Iterator[None]:
         termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
     numbered = {str(number): option for number, option in enumerate(form.options or [], 1)}
     listed = "".join(f"  {number}. {brief(option)}\n" for number, option in numbered.items())
-    prompt = "Run it? [y/N, or a note for the agent] " if form.options is None else "Your answer: "
+    prompt = "Run it? [y/N, or a note] " if form.options is None else "Your answer: "
     print(f"{form.text.for_desk(as_markdown=False)}\n{listed}{prompt}", end="", file=sys.stderr, flush=True)
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
@@ -6685,13 +6763,13 @@ def use_from_terminal(name: str, flags: Json, **arguments: Any) -> int:
     result = use_tool(name, arguments, make_call)
     if result.value:
         print(result.value)
-    elif result.is_error or result.is_notable:
-        warn(result.text)
+    elif result.warning:
+        warn(result.warning)
     return result.code
 
 
 def run_from_terminal(options: Json, command: str) -> int:
-    return use_from_terminal("run_command", options, command=command, reason="vct.py run")
+    return use_from_terminal("run_command", options, command=command, reason=NO_REASON)
 
 
 def notify_from_terminal(options: Json, text: str) -> int:
@@ -6839,7 +6917,8 @@ def parse_arguments(arguments: list[str]) -> tuple[str, Json, list[str]]:
     if unknown:
         raise Fault(f"--{min(unknown)} is not an option here. {usage_line}")
     if not fewest <= len(operands) <= most:
-        raise Fault(f"Put a text with spaces in quotes. {usage_line}" if operands else usage_line)
+        hint = "Put a text with spaces in quotes." if wanted else "A folder goes after --workspace."
+        raise Fault(f"{hint} {usage_line}" if operands else usage_line)
     if options["workspace"] and name != "watch" and not os.path.isdir(options["workspace"]):
         raise Fault(f"--workspace {options['workspace']} is not a folder. Give the project's folder.")
     return name, options, operands
