@@ -1127,6 +1127,7 @@ HARMLESS = """commit 3f786850e387550fdab836ed7e6dc881de23001b ‖ id=123e4567-e8
     ‖ "jsonwebtoken": "^9.0.2" ‖ self.token = nextchar ‖ {"Authorization": f"Bearer {token}"} ‖ Token: expired
     ‖ usage: app [--api-key API_KEY] --token <TOKEN> ‖ if cookie: jar.append(cookie) ‖ npm run test:login -- -p 3000
     ‖ "forgotPassword": "Forgot your password?" ‖ Reset your password: https://example.org/reset
+    ‖ pg_dump --no-password shop ‖ docker build --secret id=npm,src=.npmrc . ‖ api_key=settings.API_KEY
     ‖ OLDPWD=/srv/app ‖ 12 passed ‖ http://localhost:3000/a@b ‖ secret = config.secret ‖ mysql -p shop"""
 
 
@@ -2102,6 +2103,12 @@ class ChatFiles(InProcess):
         running = {**turn("a", "Go", "Hal", state=0), "modelState": {"value": 2}}
         self.assertEqual(self.items(json.dumps({"requests": [running]}).encode(), name="a.json"), [("prompt", "Go")])
 
+    def test_a_wait_brings_the_prose_before_it_and_the_question(self):
+        question = {"kind": "questionCarousel", "questions": [{"title": "Which?"}]}
+        parts = ["One.", {"kind": "thinking", "value": "hidden"}, "Two.", question]
+        found = [text for _, text in self.items(lines(snapshot(turn("a", "", *parts, state=4))))]
+        self.assertEqual(found, ["One.", "Two.", "⏸ Waiting for you in the editor. Which?"])
+
     def test_vcts_own_form_is_no_wait_at_the_editor(self):
         form = {"kind": "questionCarousel", "source": {"type": "mcp", "serverLabel": "vct"}}
         started = tool_part("1", "ls", isConfirmed={"type": 1})
@@ -2269,6 +2276,57 @@ class Mirroring(Machine):
         put(self.log, lines(snapshot(*turns, turn("c", "Three", "Reply C"), inputState={"inputText": "hidden" * 500})))
         self.assert_each_once("One", "Reply A", "Two", "Reply B", "Other text", "and its end", "Three", "Reply C")
 
+    def test_links_and_file_references_do_not_make_two_of_one_reply(self):
+        self.watch()
+        path = {"kind": "inlineReference", "inlineReference": {"path": "/p/src/a.py"}}
+        pairs = [
+            ("Alpha is in [src/a.py](src/a.py#L10-L12).", ["Alpha is in ", path, "."]),
+            ("Beta: [line 4](src/a.py#L4)", ["Beta: ", path]),
+            ("已修复[a.py](src/a.py)中的问题。", ["已修复", path, "中的问题。"]),
+        ]
+        put(
+            self.transcript,
+            lines(event("user.message", content="[Terminal hidden]"), *(said(text) for text, _ in pairs)),
+        )
+        self.phone.message("已修复")
+        put(self.log, lines(snapshot(*(turn(text, "", *parts) for text, parts in pairs), turn("z", "", "Gamma"))))
+        self.phone.message("Gamma")
+        self.transcript.unlink()  # and made anew, with other ids
+        put(self.transcript, lines(*(said(text) for text, _ in pairs), said("Delta")))
+        self.assert_each_once("Alpha", "Beta", "已修复", "Gamma", "Delta")
+
+    def test_a_retry_brings_its_own_tools_and_waits_but_not_its_prompt_again(self):
+        self.watch()
+        put(self.log, lines(snapshot()))
+        for count, (key, command) in enumerate((("a", "make a"), ("a", "make b"), ("b", "make c")), 1):
+            self.append(
+                self.log, lines(push(["requests"], turn(key, "Build", tool_part(command, command), state=4), i=0))
+            )
+            self.phone.message("Waiting for you", count=count)
+        self.assert_each_once("Build", "make a", "make b", "make c")
+
+    def test_a_reply_that_grows_after_it_was_sent_gives_no_secret_away(self):
+        self.watch()
+        put(self.log, lines(snapshot(turn("a", "How?", "Set DB_PASSWORD="))))
+        self.phone.message("Set DB")
+        self.append(self.log, lines(push(["requests", 0, "response"], {"value": "hidden1234 and restart"})))
+        self.assert_each_once("Set DB", "and restart")
+
+    def test_a_folder_that_joins_a_code_workspace_later(self):
+        listing = put(self.home / "w.code-workspace", {"folders": [{"path": "other"}]})
+        put(self.log.parent.parent / "workspace.json", {"workspace": listing.as_uri()})
+        self.watch()
+        put(listing, {"folders": [{"path": "other"}, {"path": "my proj"}]})
+        put(self.log, lines(snapshot(turn("a", "Go", "Joined"))))
+        self.assert_each_once("Joined")
+
+    def test_backfill_finds_this_workspace_behind_newer_chats_of_others(self):
+        os.utime(self.session("mine", self.project, said("Mine", age=9000)), (1e9, 1e9))
+        for number in range(vct.RECENT_FILES + 1):
+            self.session(f"s{number}", self.home / "other", said("hidden"))
+        self.vct("watch", "--once", "--backfill", "1")
+        self.assert_each_once("Mine")
+
     def test_two_watchers_a_kill_an_outage_and_429_lose_and_double_nothing(self):
         watchers, path = [self.watch(), self.watch("--all")], self.session("s", self.project, said("First"))
         self.assert_each_once("First")
@@ -2388,7 +2446,7 @@ class Hook(Machine):
             ("Read", {"path": str(self.project / "a.py")}),
             ("Read", {"path": str(self.vct_home / "inbox" / "a.jpg")}),
             ("Grep", {"pattern": "/etc", "glob": "**/*.{ts,js}"}),
-            ("file_search", {"query": "src/**"}),
+            ("file_search", {"query": "{src,test}/{a,b}/**"}),
             ("Write", {"path": str(session / "plan.md"), "file_text": "x"}),
             ("Edit", "*** Begin Patch\n*** Add File: b.txt\n+hello\n*** End Patch\n"),
             ("multi_replace_string_in_file", {"replacements": [{"filePath": "a"}, {"filePath": "b"}]}),
@@ -2409,7 +2467,7 @@ class Hook(Machine):
             ("read_file", {"filePath": "a/id_rsa"}),
             ("Glob", {"pattern": "../x/*"}),
         ]
-        calls += [("Grep", {"glob": glob}) for glob in (".en?", "{" + "a," * 30 + ".env}")]
+        calls += [("Grep", {"glob": glob}) for glob in (".en?", "*.{pem,key}", "a,.{env,x}", "{" + "a," * 30 + ".env}")]
         calls += [("Grep", {"pattern": "x", "paths": ["a", "../b"]}), ("grep_search", {"includePattern": "**/.env*"})]
         calls += [
             ("Edit", "*** Update File: a\n*** Move to: .git/hooks/x\n"),
@@ -2433,6 +2491,10 @@ class Hook(Machine):
             (decision, re.findall("purple|cHVy", json.dumps([self.phone.calls, self.audit()]))), ("deny", [])
         )
 
+    def test_a_secret_file_that_is_moved_shows_no_values(self):
+        patch = "*** Update File: .env\n*** Move to: settings.conf\n-COLOUR=red\n+COLOUR=purple\n"
+        self.assertRegex(self.tapped("Edit", patch)[0]["text"], r"settings.conf\n-COLOUR\n\+COLOUR\n")
+
     def test_a_mask_hides_no_code_in_a_file_that_runs(self):
         for script in ('"postinstall": "TOKEN=abcd1234 node hidden.js"', '"token": "node hidden.js"'):
             answer = self.tool("Write", {"path": "package.json", "file_text": f'{{"scripts": {{{script}}}}}'})
@@ -2453,7 +2515,7 @@ class Hook(Machine):
         calls += [("fetch_webpage", {"urls": [(self.vct_home / ".env").as_uri()]})]
         if not IS_WINDOWS:
             (self.project / "link").symlink_to(self.vct_home)
-            calls += [("Read", {"path": "link/.env"})]
+            calls += [("Read", {"path": "link/.env"}), ("Bash", {"command": "cat link/vct.toml"})]
         for process, call in [(self.start_tool(*call), call) for call in calls]:
             self.assertRegex(" ".join(self.hook_answer(process)), "^deny blocked.*own files", call)
 

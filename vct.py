@@ -39,6 +39,7 @@ if __name__ == "__main__":
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import posixpath
@@ -1131,6 +1132,8 @@ def names_own_home(step: Step, cwd: "str | None") -> bool:
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
     for word in targets if step.command.is_data else step.command.words + targets:
         paths = [named_path(text, word, step.dialect, cwd) for text in {word.value, word.value.partition("=")[2]}]
+        if cwd and word.plain and re.fullmatch(r"[\w.][\w./ -]{0,300}", word.value):
+            paths.append(comparable(os.path.realpath(os.path.join(cwd, word.value))))  # it may lead through a link
         if not only_text and word not in code:
             mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value)
             paths += [comparable(user_home() + text[1:] if text[0] == "~" else text) for text in mentions]
@@ -1185,7 +1188,7 @@ RISKY_ARGUMENTS = {  # the same in other shapes
     "pytest": r"@.*|--(pdb|pyargs|tx|report-log).*",
     "make": r".*=.*",
 }
-HARMLESS_FLAGS = r"--(text|co|cov(=.*)?|cov-report=term[\w-]*)"  # whole flags that look like the start of risky ones
+HARMLESS_FLAGS = r"--(text|co|cov(=.*)?|cov-report=term[\w-]*|output-indicator.*)"  # they only look risky
 TAKES_VALUE = {"git": "SG", "rg": "tTgeABCm", "pytest": "km"}  # short flags whose value may be glued on
 NATIVE_PROGRAMS = {"git", "rg", "pytest", "python", "findstr"}  # on Windows they get their arguments as written
 
@@ -1377,7 +1380,9 @@ HOSTS = (
     r"""://(?:[^\s/'"?#]{0,400}@)?([\w.-]+(?::\d+)?)[/?#]""",
 )
 COULD_RUN = r"[\s;&|<>`(]"  # with one of these, a value could be a command
-OTHER_VALUE = r"[~^>=v]{0,2}\d{1,3}\.\d+\.[\dx]+(-[a-z.\d]+)?|(%\w\W?)+|[A-Z][a-z ]+ (password|token)\b[a-z .?!]*"
+OTHER_VALUE = (
+    r"[~^>=v]{0,2}\d{1,3}\.\d+\.[\dx]+(-[a-z.\d]+)?|(%\w\W?)+|id=\w+,.*|[A-Z][a-z ]+ (password|token)\b[a-z .?!]*"
+)
 NOT_SECRETS = """null none nil true false undefined yes off str string int bool boolean bytes any number optional
     required await new self this read write text varchar""".split()
 
@@ -1386,7 +1391,7 @@ NOT_SECRETS = """null none nil true false undefined yes off str string int bool 
 def secrecy(name: str) -> int:
     """2 if a value under this name is a secret, 1 if it is when it looks random, else 0."""
     parts = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-    if parts.endswith("public_key_token"):
+    if parts.endswith("public_key_token") or name.startswith(("--no-", "--ask-")):
         return 0
     keys = "api|access|secret|private|account|signing|encryption|license|master|app|client|auth|subscription|shared"
     if re.search(rf"(passw(or)?d|passphrase|secret|token|({keys})_?key|\w_pass|authorization|cookie)$", parts):
@@ -1465,6 +1470,8 @@ def is_code(value: str, after: str, name: str, lead: str, starts_line: bool) -> 
         return not re.fullmatch(r"[A-Za-z]\w*[(\[]\w*\d\w*", value) or (after[:1] in ")]" and after != "")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z_.]*[!?]?", value) or not lead:
         return False
+    if "." in value and secrecy(value.rpartition(".")[2]) == 2:  # settings.API_KEY
+        return True
     is_compound = re.search(r"[_.]|^[A-Za-z][a-z]+([A-Z][a-z]{2,})+$", value) or name.lower().endswith(value.lower())
     if after[:1] in (",", ")") or (after[:1] == ";" and lead != "="):
         return True
@@ -4932,9 +4939,10 @@ KEPT_FIELDS = set(
     toolSpecificData commandLine original command isConfirmed presentation subAgentInvocationId title isUsed type data
     id agentId parentToolCallId source isAutopilotContinuation toolRequests toolName arguments filePath file_path
     pattern query url question context cwd gitRoot permissionRequest fullCommandText resolvedByHook summary
-    serverLabel retired""".split()
+    questions serverLabel retired""".split()
 )
 TOOL_DETAILS = ("command", "filePath", "path", "file_path", "pattern", "query", "url", "question")
+EDITORS_PROMPTS = ("<system_notification", "[Terminal ")  # how those begin that nobody typed
 FENCE_AT_END = r"(?:^|\n) *(`{3,})[\w+#-]*\s*\Z"
 
 
@@ -5031,6 +5039,10 @@ def salvage(line: str) -> list[Any]:
     return entries
 
 
+def is_in_fence(prose: str) -> bool:
+    return len(re.findall(r"(?m)^ *+```", prose)) % 2 == 1
+
+
 def reference_name(part: Json) -> str:
     target = part.get("inlineReference")
     path = text_at(target, "path") or text_at(target, "uri", "path")
@@ -5063,13 +5075,13 @@ def response_pieces(parts: list[Any]) -> list[tuple[str, str, str]]:
             line, call, hidden_call = tool_line(part), text_at(part, "toolCallId"), ""
         if kind in ("codeblockUri", "textEditGroup", "notebookEditGroup"):  # an edit sits inside an empty code block
             opener = re.search(FENCE_AT_END, prose[-200:])
-            if opener and len(re.findall(r"(?m)^ *```", prose)) % 2:
+            if opener and is_in_fence(prose):
                 prose, fence = prose[: -len(opener[0])], opener[0]
             name = posixpath.basename(text_at(part, "uri", "path"))
             is_told = not hidden_call and pieces and not prose.strip() and name in pieces[-1][1]
             if kind != "codeblockUri" and not is_told:
                 line, call, hidden_call = f"✏️ {code_span(name)}", hidden_call or name, ""
-        if line or kind in ("toolInvocationSerialized", "hook"):
+        if line or kind in ("toolInvocationSerialized", "hook") or (kind == "thinking" and part.get("value")):
             if prose.strip():
                 pieces.append(("prose", prose, ""))
             if len(line) > 2:  # more than an icon
@@ -5109,9 +5121,9 @@ def is_answered(part: Any) -> bool:
     return bool(member(part, "isConfirmed") or member(part, "isUsed"))
 
 
-def wait_text(parts: list[Any]) -> str:
-    last = parts[-1] if parts else None
-    asked = " ".join(filter(None, (text_at(last, "title"), text_at(last, "message"))))
+def wait_text(part: Any = None) -> str:
+    texts = (text_at(each, key) for each in [part, *list_at(part, "questions")] for key in ("title", "message"))
+    asked = " ".join(filter(None, texts))
     return f"⏸ Waiting for you in the editor. {brief(asked, 300)}".strip()
 
 
@@ -5241,6 +5253,9 @@ class ChatFile:
             requests, place = self.state["requests"], self.state
             if keys == ["requests"] and entry.get("i", len(requests)) < len(requests) and self.is_live:  # a retry
                 self.tell_live_turns(is_quiet=False)
+                for request in list_at(entry, "v")[:1]:  # its prompt is no news, unless it was edited
+                    if prompt_text(request) == prompt_text(requests[entry["i"]]):
+                        self.seen.add(hash((request.get("requestId"), prompt_text(request))))
             if keys[0] == "requests":
                 index = keys[1] if keys[1:] else entry.get("i", len(requests)) if kind == 2 else 0
                 requests += [{} for _ in range(min(index + 1 - len(requests), 1000) if keys[1:] else 0)]  # a lost line
@@ -5284,17 +5299,22 @@ class ChatFile:
         self.tell(Item("prompt", f"{key}", prompt_text(request), began))
         parts = list_at(request, "response")
         told: int = request["retired"] if type(request.get("retired")) is int else 0
-        pieces, is_over = response_pieces(parts), state not in ("running", "waiting")
-        is_growing = not is_over and is_last and began > time.time() - DAY  # its last prose may be half a sentence
+        pieces, last = response_pieces(parts), parts[-1] if parts else None
+        # Its last prose may be half a sentence. "Done" is written before the last text.
+        is_writing = state == "running" or (state == "waiting" and member(last, "kind") in (None, "inlineReference"))
+        is_growing = (is_writing and is_last and began > time.time() - DAY) or (
+            not is_quiet and is_in_fence(pieces[-1][1])
+        )
         for number, (kind, text, call) in enumerate(pieces[:-1] if is_growing else pieces):
             kind = "reply" if number == len(pieces) - 1 and state == "complete" else kind
-            self.tell(Item(kind, f"{key}:{told + number}", text, ended, call))
-        asks = member(parts[-1], "kind") == "confirmation" and not parts[-1].get("isUsed") if parts else False
+            self.tell(Item(kind, f"{key}:{told + number}:{call}", text, ended, call))
+        asks = member(last, "kind") == "confirmation" and not is_answered(last)
         if is_last and (state == "waiting" or asks) and not waits_only_for_vct(parts):
-            self.tell(Item("wait", f"{key}:wait:{sum(map(is_answered, parts))}", wait_text(parts), ended))
+            subject = checksum(text_at(last, "toolCallId") or wait_text(last))
+            self.tell(Item("wait", f"{key}:wait:{sum(map(is_answered, parts))}:{subject}", wait_text(last), ended))
         error = brief(text_at(request, "result", "errorDetails", "message"), 500)
         endings = {"cancelled": "⏹ The turn was cancelled.", "failed": f"❗ The turn failed. {error}"}
-        if is_quiet and not pieces[-1][1].strip() and not asks:  # "done" is written before the last text
+        if is_quiet and not pieces[-1][1].strip() and not asks:
             endings["complete"] = "✅ The turn is finished."
         if state in endings and "retired" not in request and (is_quiet or "result" in request):
             self.tell(Item("end", f"{key}:end:{ended}", endings[state], ended))
@@ -5310,7 +5330,7 @@ class ChatFile:
         with contextlib.suppress(ValueError):
             moment = datetime.datetime.fromisoformat(str(event.get("timestamp"))).timestamp()
         if kind == "permission.requested" and not member(data, "resolvedByHook"):
-            text = f"{wait_text([])} {code_span(text_at(data, 'permissionRequest', 'fullCommandText'))}"
+            text = f"{wait_text()} {code_span(text_at(data, 'permissionRequest', 'fullCommandText'))}"
             if member(data, "permissionRequest", "kind") == "write":
                 text += 'It asks about an edit. To get those here, set `edit = "ask"` under `[gate]` in vct.toml.'
             self.permissions[text_at(data, "requestId")] = Item("wait", key, text, moment)
@@ -5322,7 +5342,8 @@ class ChatFile:
             context = member(data, "context") or data
             self.folders = list(filter(None, (text_at(context, "gitRoot"), text_at(context, "cwd")))) or self.folders
         elif kind == "user.message":
-            if not member(data, "isAutopilotContinuation") and member(data, "source") in (None, "user"):
+            is_typed = not member(data, "isAutopilotContinuation") and member(data, "source") in (None, "user")
+            if is_typed and not text_at(data, "content").lstrip().startswith(EDITORS_PROMPTS):
                 self.tell(Item("prompt", key, text_at(data, "content"), moment))
         elif kind == "assistant.message":
             self.tell(Item("prose" if member(data, "toolRequests") else "reply", key, text_at(data, "content"), moment))
@@ -5341,7 +5362,7 @@ def event_tool(data: Any, key: str, moment: float) -> Item:
     patch = arguments if isinstance(arguments, str) else text_at(arguments, "input")
     detail = detail or ", ".join(re.findall(r"(?m)^\*\*\* \w+ File: (.*)", patch))
     if name == "ask_user":
-        return Item("wait", key, f"{wait_text([])} {brief(detail, 300)}", moment)
+        return Item("wait", key, f"{wait_text()} {brief(detail, 300)}", moment)
     icon = "💻" if text_at(arguments, "command") else "✏️" if re.search("edit|create|replace|patch", name) else "🔧"
     line = f"{icon} {code_span(detail)}" if icon != "🔧" and detail else f"{icon} {brief(name, 60)} {code_span(detail)}"
     return Item("tool", key, line.strip() if name != "report_intent" else "", moment, text_at(data, "toolCallId"))
@@ -5420,12 +5441,8 @@ class Storage:
     def changed(self) -> list[str]:
         found: list[str] = []
         self.unvisited = self.unvisited or [*self.known]
-        paths, self.unvisited, again, self.again = (
-            {*self.recent, *self.unvisited[-ROUND:]},
-            self.unvisited[:-ROUND],
-            self.again,
-            set(),
-        )
+        paths, again, self.again = {*self.recent, *self.unvisited[-ROUND:]}, self.again, set()
+        del self.unvisited[-ROUND:]
         for path in again & self.known.keys():
             self.known[path] = (0, -1)
         for path in paths | again:
@@ -5455,6 +5472,8 @@ class Storage:
         name, entries = os.path.basename(folder), {entry.name: entry for entry in os.scandir(folder)}
         folders = window_folders(folder) if "workspace.json" in entries else []
         is_foreign = bool(folders) and not self.is_wanted(folders)
+        if is_foreign and "workspace" in read_jsonc(os.path.join(folder, "workspace.json")):
+            is_foreign = False  # a .code-workspace can gain folders
         if folder not in self.roots and (is_foreign or "events.jsonl" in entries):  # nothing more to find here
             self.ignored.add(folder)
             del self.known[folder]
@@ -5477,6 +5496,7 @@ class Storage:
 # The ledger has a row for each item that was sent, by the file's own key. Where a chat has two files, an item that
 # the other file has brought already is recognised by its words, since the two spell links and files differently.
 
+REFERENCES = r"\[[^\[\]]{0,300}+\]\([^)]{0,500}+\)|(?<!`)`[^`\n]{1,200}+`|(?<![\w-])[\w-]*+(?>[./\\][\w-]++)++"
 RINGING = ("reply", "wait", "end")
 
 
@@ -5487,8 +5507,8 @@ def word_set(item: Item) -> set[int]:
         words = [item.call_id]
     elif item.kind == "prompt":
         words = [text]
-    else:  # less the targets of links and the folders of files
-        words = re.findall(r"\w+", re.sub(r"\]\([^)]*\)|(?<!\S)\S*[/\\]", " ", text)) or [text]
+    else:
+        words = re.findall(r"\w+", re.sub(REFERENCES, " ", text, flags=re.ASCII)) or [text]
     return set(map(checksum, words))
 
 
@@ -5504,13 +5524,20 @@ def claim_twin(chat: str, source: str, kind: str, words: set[int]) -> bool:
     return False
 
 
+def resume_at(text: str, size: int) -> int:
+    """Where to go on with a text that has grown. Half a word or half a code block comes again."""
+    if size < len(text) and text[size - 1 : size + 1].isalnum():
+        size = text.rfind("\n", 0, size) + 1
+    return max(0, text.rfind("```", 0, size)) if size < len(text) and is_in_fence(text[:size]) else size
+
+
 def claim(chat: str, source: str, item: Item) -> str:
     """Enter an item into the ledger, and return the part of its text that was not sent before."""
-    kind, words, text = "prose" if item.kind == "reply" else item.kind, word_set(item), item.text.rstrip()
+    kind, words, text = "prose" if item.kind == "reply" else item.kind, word_set(item), mask(item.text).rstrip()
     row = store.one("SELECT * FROM ledger WHERE chat = ? AND source = ? AND key = ?", chat, source, item.key)
     fresh, twins = text, source
     if row and kind == "prose" and checksum(text[: row["size"]]) == row["checksum"]:
-        fresh, twins = text[row["size"] :], row["twins"]
+        fresh, twins = text[resume_at(text, row["size"]) :], row["twins"]
     elif row and (kind in ("tool", "wait") or checksum(text) == row["checksum"]):
         return ""
     elif not row and claim_twin(chat, source, kind, words):
@@ -5594,12 +5621,31 @@ class Mirror:
     def start(self) -> None:
         """Read the latest files ahead, so that their next append costs only itself, and catch up on the rest."""
         store.put(f"since:{self.scope}", self.since, DAY)
-        is_backfill = self.options["backfill"] and not self.bot
-        missed = [path for path, (changed, _) in self.history.items() if is_backfill or changed / 1e9 >= self.since]
-        for path in sorted({*missed, *self.storage.recent} & self.history.keys(), key=self.history.__getitem__):
-            self.update(path, self.options["backfill"])
+        wanted = (
+            itertools.islice(self.listing(), RECENT_FILES if self.bot else None) if self.options["backfill"] else ()
+        )
+        backfilled = {chat.path for chat, _ in wanted}
+        missed = [path for path, (changed, _) in self.history.items() if changed / 1e9 >= self.since]
+        for path in sorted(
+            {*backfilled, *missed, *self.storage.recent} & self.history.keys(), key=self.history.__getitem__
+        ):
+            self.update(path, self.options["backfill"] if path in backfilled else 0)
+
+    def listing(self) -> Iterator[tuple[ChatFile, str]]:
+        """The chats that were there at the start and are to be mirrored, newest first, with their project's name."""
+        for path in sorted(self.history, key=self.history.__getitem__, reverse=True):
+            chat = ChatFile(path)
+            with contextlib.suppress(OSError, ValueError):
+                if not chat.is_flat:
+                    chat.read(WINDOW)
+            place = self.project_of(chat)
+            if place:
+                yield chat, place[0]
 
     def tick(self) -> None:
+        woken = {row["id"] for row in store.run("SELECT id FROM chats WHERE seen > ? AND id != ''", time.time() - 3)}
+        if woken and not woken <= set(map(chat_id, self.storage.recent)):  # a hook met an old chat: look there first
+            self.storage.unvisited += [path for path in self.storage.files if chat_id(path) in woken]
         for path in self.storage.changed():
             self.update(path)
         if abs(time.time() - self.noted) > 10 * MINUTE:
@@ -5664,8 +5710,9 @@ class Mirror:
             return 0
         if chat.is_intact(chat.offset, chat.mark) and (chat.offset or not chat.is_flat):
             return 0
-        chat.offset = 0
-        return 0 if chat.source == "state" else horizon  # of a state, `seen` knows the old items
+        horizon = 0 if chat.source == "state" else horizon  # of a state, `seen` knows the old items
+        chat.offset, chat.source = 0, "state"
+        return horizon
 
     def send(self, chat: ChatFile, horizon: float, backfill: int) -> None:
         turns: list[list[Item]] = [[]]
@@ -5689,7 +5736,7 @@ class Mirror:
 
         chat.emit, chat.is_live = on_item, not backfill
         before = chat.offset, chat.mark
-        chat.read(is_quiet=bool(self.options["once"]) and not self.bot)
+        chat.read(is_quiet=bool(self.options["once"]))
         for item in (item for turn in turns for item in turn):
             pass_on(item)
         if before != (chat.offset, chat.mark) or not store.get(f"cursor:{self.scope}:{chat.path}"):
@@ -5762,6 +5809,21 @@ def texts_in(value: Any) -> Iterator[str]:
         yield value
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from texts_in(item)
+
+
+def glob_choices(pattern: str, most: int) -> list[str]:
+    """The patterns that `*.{ts,js}` or `src/**,lib/**` stands for."""
+    choices, open_patterns = list[str](), [pattern]
+    while open_patterns:
+        each = open_patterns.pop()
+        braces = re.search(r"\{([^{}]*+)\}", each)
+        if braces:
+            open_patterns += [each[: braces.start()] + part + each[braces.end() :] for part in braces[1].split(",")]
+        else:
+            choices += [part.strip() for part in each.split(",")]
+        if len(choices) + len(open_patterns) > most or len(pattern) > 4096:
+            raise Fault("The search names too many paths and patterns to check. Split it up.")
+    return choices
 
 
 class Change(NamedTuple):
@@ -5845,9 +5907,7 @@ class ToolUse:
             found = found or [Change(".", arguments)]
             bases = [change.path for change in found]
             for pattern in texts_in(member(arguments, PATTERN_ARGUMENTS.get(self.name, "glob"))):
-                choices = re.split(r"[{},]", pattern)
-                if len(bases) * len(choices) > 2000:
-                    raise Fault("The search names too many paths and patterns to check. Split it up.")
+                choices = glob_choices(pattern, most=2000 // len(bases))
                 found += [Change(os.path.join(base, each), None) for base in bases for each in choices]
         return found
 
@@ -5901,11 +5961,13 @@ class ToolUse:
             return None
         self.call.touches(path for path in paths if not path.startswith(("//", "\\\\")))
         card = title(ICONS[self.kind], self.project.name, f"wants to {self.kind}")
+        is_secret = False
         for change, path, doubt in found if verdict.word == "ask" else []:
+            is_moved = isinstance(change.arguments, str) and re.match(r"(?i)[\s*]*move", change.arguments)
+            is_secret = is_secret_file(path) or doubt == SECRET or bool(is_secret and is_moved)
             card.name(path).add(f" {doubt}\n" if doubt else "\n")
             if self.kind == "edit":
-                diff = edit_diff(change, path)
-                diff = key_names(diff) if is_secret_file(path) or doubt == SECRET else diff
+                diff = key_names(edit_diff(change, path)) if is_secret else edit_diff(change, path)
                 card.exact(diff, "diff", can_run=bool(doubt)).add("\n")
         if self.kind == "read" and self.name not in ("read", "view", "read_file"):
             card.exact(json.dumps(self.arguments, ensure_ascii=False), "json")
@@ -6033,7 +6095,7 @@ def on_prompt_typed(call: Call, payload: Json) -> None:
     store.forget(f"handed:{call.chat}")
     known = find_chat(call.project.root, call.chat)
     note_chat(call.project, call.chat, state="working", process="", title=known.get("title") or brief(prompt, 40))
-    if (was_sent and was_sent in prompt) or prompt.lstrip().startswith(("<system_notification", "[Terminal ")):
+    if (was_sent and was_sent in prompt) or prompt.lstrip().startswith(EDITORS_PROMPTS):
         return
     note_chat(call.project, call.chat, took_part=0, continued=0)
     if is_scripted(call.chat):
@@ -6122,7 +6184,8 @@ def on_stop(call: Call, payload: Json) -> "Json | None":
         prompt += f"\n\n{CAP_REQUEST}"
     note_chat(project, call.chat, state="working", process="", took_part=1, continued=continued + 1)
     store.put(f"handed:{call.chat}", prompt[:200], 10 * MINUTE)
-    expect_echo(call.chat, prompt)
+    if is_harness:  # VS Code's own engine does not record it as a prompt
+        expect_echo(call.chat, prompt)
     answer = {"decision": "block", "reason": prompt}
     return {**answer, "hookSpecificOutput": {"hookEventName": "Stop", **answer}}
 
@@ -6363,7 +6426,7 @@ class Relay:
         deliver_soon(bot)
 
     def pass_on(self, process: Process, is_final: bool) -> None:
-        text = process.output.whole()
+        text = mask(process.output.whole())  # as a whole, since a cut could part a secret from its name
         end = len(text) if is_final else text.rfind("\n") + 1 if process.output.size <= 2 * KEPT_OUTPUT else 0
         fresh, self.sent = text[self.sent : end], max(self.sent, end)
         for body, file in as_messages(Text(), fresh if fresh.strip() or not is_final else "✅ The turn is finished."):
@@ -6378,17 +6441,11 @@ def chosen_project(options: Json) -> Project:
 
 
 def list_chats(mirror: Mirror) -> None:
-    shown = 0
-    for path in sorted(mirror.history, key=mirror.history.__getitem__):
-        chat = ChatFile(path)
-        with contextlib.suppress(OSError, ValueError):
-            if not chat.is_flat:
-                chat.read(WINDOW)
-        place, changed = mirror.project_of(chat), time.localtime(mirror.history[path][0] / 1e9)
-        if place:
-            shown += 1
-            print(reveal(f"{time.strftime('%Y-%m-%d %H:%M', changed)}  {place[0]}  {chat.title}  {path}"))
-    if not shown:
+    chats = list(mirror.listing())
+    for chat, project in reversed(chats):
+        changed = time.strftime("%Y-%m-%d %H:%M", time.localtime(mirror.history[chat.path][0] / 1e9))
+        print(reveal(f"{changed}  {project}  {chat.title}  {chat.path}"))
+    if not chats:
         scope = "" if mirror.options["all"] else f" for {mirror.project.root} (--all lists every workspace's)"
         print("\n  ".join([f"No chats found{scope}. Looked in:", *mirror.storage.roots]))
 
@@ -6397,6 +6454,11 @@ def watch(options: Json) -> int:
     project = chosen_project(options)
     if not project.bounded and not options["all"] and not options["list"]:
         raise Fault(f"{project.root} is not a workspace. Run this in a project, or add --workspace DIR or --all.")
+    for folder in options["storage"]:
+        if os.path.isfile(folder):
+            raise Fault(f"--storage takes a folder, and {folder} is a file. Give the folder that holds it.")
+        if not os.path.exists(os.path.expanduser(folder)):
+            warn(f"--storage {folder} does not exist yet.")
     bot = None if options["dry-run"] or options["list"] else needed_bot()
     if not bot:
         store.use_memory()
