@@ -2346,7 +2346,7 @@ class Mirroring(Machine):
     def test_a_backlog_does_not_delay_an_approval_and_long_replies_are_whole(self):
         self.watch()
         client = self.serve()
-        client.call("read_messages")
+        self.approved(client, "echo warm")
         words = [f"w{n:04}" for n in range(1500)]
         self.session("s", self.project, said("```py\n" + "\n".join(words) + "\n```"), said("huge " * 9000))
         self.phone.message("w0000")

@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     import urllib.request
 
 VERSION = "0.1.0"
+SOURCE = os.path.abspath(__file__)  # kept, since Python deletes __file__ when the script ends; see the last lines
 MINUTE, HOUR, DAY = 60, 3600, 86400
 KIB, MIB = 1024, 1024 * 1024
 Json = dict[str, Any]
@@ -1079,8 +1080,7 @@ def server_files() -> dict[str, str]:
 
 def own_source() -> str:
     """The running vct.py, or the zipapp that holds it."""
-    path = os.path.abspath(__file__)
-    return path if os.path.isfile(path) else os.path.dirname(path)
+    return SOURCE if os.path.isfile(SOURCE) else os.path.dirname(SOURCE)
 
 
 def spellings(path: str) -> set[str]:
@@ -5533,7 +5533,7 @@ def resume_at(text: str, size: int) -> int:
 
 def claim(chat: str, source: str, item: Item) -> str:
     """Enter an item into the ledger, and return the part of its text that was not sent before."""
-    kind, words, text = "prose" if item.kind == "reply" else item.kind, word_set(item), mask(item.text).rstrip()
+    kind, words, text = "prose" if item.kind == "reply" else item.kind, word_set(item), item.text
     row = store.one("SELECT * FROM ledger WHERE chat = ? AND source = ? AND key = ?", chat, source, item.key)
     fresh, twins = text, source
     if row and kind == "prose" and checksum(text[: row["size"]]) == row["checksum"]:
@@ -5549,24 +5549,26 @@ def claim(chat: str, source: str, item: Item) -> str:
 
 def expect_echo(chat: str, prompt: str) -> None:
     """A prompt from the phone will turn up in the chat's file, and is not to come back."""
-    words = json.dumps([*word_set(Item("prompt", "", prompt, 0))])
+    words = json.dumps([*word_set(Item("prompt", "", mask(prompt), 0))])
     facts = {"kind": "prompt", "words": words, "twins": "phone", "seen": time.time()}
     store.insert("ledger", chat=chat, source="phone", key=new_id(), **facts)
 
 
 def mirror_item(bot: "Bot | None", chat: ChatFile, item: Item, project: str, root: str) -> None:
     """Queue an item, unless it was sent before. Without a bot, print it."""
+    # Masked as a whole, since only its end may be new; and before the transaction, which holds up approvals.
+    whole = mask(item.text).rstrip()
+    head, target = title("💬", project, chat.title or chat.id[:8]), Target(root, chat.id)
+    icon, messages = "👤 " if item.kind == "prompt" else "", as_messages(Text(), whole) if bot else []
     with store.transaction():
-        text = claim(chat.id, chat.source, item)
-        head, target = title("💬", project, chat.title or chat.id[:8]), Target(root, chat.id)
-        icon = "👤 " if item.kind == "prompt" else ""
+        text = claim(chat.id, chat.source, item._replace(text=whole))
         if not text.strip():
             return
         if not bot:
             body = Text().markdown(text) if len(text) <= MAX_MARKDOWN else Text(text)
             print(f"{head.text}{icon}{body.text}\n", flush=True)
             return
-        messages = as_messages(Text(), text)
+        messages = messages if text == whole else as_messages(Text(), text)
         for number, (body, file) in enumerate(messages, 1):
             body = Text(icon).extend(body) if number == 1 else body
             post_paced(bot, head, body, target, item.kind in RINGING and number == len(messages), file)
@@ -6592,7 +6594,7 @@ def write_registration(files: "dict[str, str | None]") -> None:
 
 
 def own_code() -> bytes:
-    return bytes(globals()["__loader__"].get_data(__file__))  # this also reads from a zipapp
+    return bytes(globals()["__loader__"].get_data(SOURCE))  # this also reads from a zipapp
 
 
 def install_copy() -> None:

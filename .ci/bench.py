@@ -121,6 +121,13 @@ class Bench(Installed):
             result = self.beside_yardstick(lambda stdin=stdin: self.wall(["/bin/sh", "-c", hook["command"]], stdin))
             row(f"The registered hook on a call that passes{name}", result, "0.6×")
 
+    def until_card(self, start: Callable[[], subprocess.Popen]) -> float:
+        seen, started, process = len(self.phone.messages), time.time(), start()
+        card = suite.until(lambda: [each for each in self.phone.messages[seen:] if "Expires" in each["text"]])[0]
+        process.terminate()
+        process.wait()
+        return card["at"] - started
+
     def commands(self) -> None:
         self.settings('allow = ["true"]')
         for arguments in (
@@ -139,6 +146,17 @@ class Bench(Installed):
                 f"`{' '.join(arguments)}`, connecting included",
                 f"{median_ms(lambda line=line: self.wall(line), 5):.0f} ms",
             )
+        gated = {"tool_name": "Bash", "tool_input": {"command": "make"}}
+        for what, start in (
+            ("`ask`", lambda: self.spawn("ask", "Which?", program=self.script)),
+            ("The hook on a gated call", lambda: self.start_hook(**gated)),
+        ):
+            row(
+                f"{what}, until its card arrives, connecting included",
+                f"{median_ms(lambda start=start: self.until_card(start), 5):.0f} ms",
+            )
+        stop = median_ms(lambda: timed(lambda: self.finish(self.start_hook("Stop"))), 5)
+        row("The hook when the agent stops, connecting included", f"{stop:.0f} ms")
         log = self.vct_home / "audit.jsonl"
         log.write_bytes(log.read_bytes() * (100_000_000 // log.stat().st_size))
         row("`log` of a 100 MB audit log", self.beside_yardstick(lambda: self.wall([*self.script, "log"]), 5))
@@ -235,8 +253,10 @@ class Bench(Installed):
         time.sleep(5)
         return process
 
-    def reply_delay(self, path: Path, entry: Callable[[str], dict]) -> float:
+    def reply_delay(self, path: Path, entry: Callable[[str], dict], is_hooked: bool = False) -> float:
         time.sleep(2.5 + random.random() / 2)
+        if is_hooked:
+            self.finish(self.start_hook("UserPromptSubmit", prompt="Go on", session_id=path.parent.name))
         mark, started = f"Reply {os.urandom(4).hex()}", time.time()
         self.append(path, suite.lines(entry(mark)))
         return self.phone.message(mark)["at"] - started - ONE_WAY
@@ -260,8 +280,12 @@ class Bench(Installed):
             row(f"`watch`, idle with {count:,} old chats", idle, "0.3%" if count == 500 else "")
             delay = max(self.reply_delay(paths[1], suite.said) for _ in range(5))
             row("… from the disk until a reply is on its way, worst of 5", f"{delay:.2f} s", "1 s")
-            delay = self.reply_delay(sessions / "s0" / "events.jsonl", suite.said)
-            row("… the same for the first reply in the oldest chat", f"{delay:.2f} s")
+            delay = max(self.reply_delay(sessions / f"s{n}" / "events.jsonl", suite.said) for n in range(5))
+            row("… the same for the first change in an old chat, with no hook installed", f"{delay:.2f} s")
+            delay = max(
+                self.reply_delay(sessions / f"s{n}" / "events.jsonl", suite.said, is_hooked=True) for n in range(5, 10)
+            )
+            row("… the same with the hook", f"{delay:.2f} s", "1 s")
             process.kill()
         turns = [suite.turn(f"r{number}", "Old", "word " * 10_000, age=9e6) for number in range(2000)]
         for name, path, entries, entry in (
