@@ -97,6 +97,11 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.normcase(os.path.join(path, "")).startswith(os.path.normcase(os.path.join(folder, "")))
 
 
+def is_share(path: str) -> bool:
+    """Merely to look at a network share can send it the user's login."""
+    return path[:2].replace("\\", "/") == "//"
+
+
 def read_text(path: str, limit: int = MIB, encoding: str = "utf-8-sig") -> str:
     """A small UTF-8 file with its line ends as they are; empty if it does not exist."""
     if not os.path.exists(path):
@@ -1084,7 +1089,7 @@ def own_source() -> str:
 
 
 def spellings(path: str) -> set[str]:
-    return {comparable(path), comparable(os.path.realpath(path))}
+    return {comparable(path), comparable(path if is_share(path) else os.path.realpath(path))}
 
 
 def in_own_home(path: str) -> bool:
@@ -1132,8 +1137,9 @@ def names_own_home(step: Step, cwd: "str | None") -> bool:
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
     for word in targets if step.command.is_data else step.command.words + targets:
         paths = [named_path(text, word, step.dialect, cwd) for text in {word.value, word.value.partition("=")[2]}]
-        if cwd and word.plain and re.fullmatch(r"[\w.][\w./ -]{0,300}", word.value):
-            paths.append(comparable(os.path.realpath(os.path.join(cwd, word.value))))  # it may lead through a link
+        local = os.path.join(cwd, word.value) if cwd and word.plain else ""
+        if not is_share(local) and os.path.exists(local):  # it may lead through a link
+            paths += spellings(local)
         if not only_text and word not in code:
             mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value)
             paths += [comparable(user_home() + text[1:] if text[0] == "~" else text) for text in mentions]
@@ -3894,7 +3900,8 @@ class Call:
 
     def touches(self, paths: Iterable[str]) -> None:
         """If one of the paths lies in an excluded folder, this call stays away from the phone."""
-        if self.project.settings["exclude"] and any(self.project.excludes(os.path.realpath(path)) for path in paths):
+        real_paths = (path if is_share(path) else os.path.realpath(path) for path in paths)
+        if self.project.settings["exclude"] and any(map(self.project.excludes, real_paths)):
             self.is_excluded, self.bot = True, None
 
     def is_withdrawn(self) -> bool:
@@ -5930,8 +5937,8 @@ class ToolUse:
         """A path in full, and why it needs the owner, if it does."""
         path = os.path.expanduser(uri_path(path) if path.startswith(("file:", "vscode-remote:")) else path)
         named = os.path.join(text_at(self.payload, "cwd") or self.project.root, path)
-        if named.startswith(("//", "\\\\")) and not self.project.holds(os.path.normpath(named)):
-            return named, "lies outside the workspace"  # merely to look at a share can send it the user's login
+        if is_share(named) and not self.project.holds(os.path.normpath(named)):
+            return named, "lies outside the workspace"
         start = named.partition("*")[0]  # of a pattern, what it cannot leave: a folder, or some name in one
         start += "" if start.endswith(("/", "\\")) else "x"
         real = os.path.realpath(start if self.kind == "read" and "*" in named else named)
@@ -5961,7 +5968,7 @@ class ToolUse:
         verdict = Verdict("block", OWN_FILES) if any(doubt == OWN_FILES for _, _, doubt in found) else verdict
         if verdict.word == "pass":
             return None
-        self.call.touches(path for path in paths if not path.startswith(("//", "\\\\")))
+        self.call.touches(paths)
         card = title(ICONS[self.kind], self.project.name, f"wants to {self.kind}")
         is_secret = False
         for change, path, doubt in found if verdict.word == "ask" else []:
