@@ -2516,6 +2516,7 @@ class Hook(Machine):
         if not IS_WINDOWS:
             (self.project / "link").symlink_to(self.vct_home)
             calls += [("Read", {"path": "link/.env"}), ("Bash", {"command": "cat link/vct.toml"})]
+            calls += [("Bash", {"command": "echo a > link/new"})]
         for process, call in [(self.start_tool(*call), call) for call in calls]:
             self.assertRegex(" ".join(self.hook_answer(process)), "^deny blocked.*own files", call)
 

@@ -1137,8 +1137,9 @@ def names_own_home(step: Step, cwd: "str | None") -> bool:
     targets = [word for operator, word in step.command.redirects if not operator.startswith("<<")]
     for word in targets if step.command.is_data else step.command.words + targets:
         paths = [named_path(text, word, step.dialect, cwd) for text in {word.value, word.value.partition("=")[2]}]
-        local = os.path.join(cwd, word.value) if cwd and word.plain else ""
-        if not is_share(local) and os.path.exists(local):  # it may lead through a link
+        local = os.path.join(cwd, word.value) if cwd and word.plain and word.value.isprintable() else ""
+        folder = os.path.dirname(local) if "/" in word.value else local  # the file itself may be a new one
+        if not is_share(local) and os.path.exists(folder):  # it may lead through a link
             paths += spellings(local)
         if not only_text and word not in code:
             mentions = re.findall(r"(?:~|(?:[A-Za-z]:)?[\\/])[^\s'\"(),;]*", word.value)

@@ -63,8 +63,8 @@ class Clients(Installed):
     def test_typescript_2(self):
         self.typescript("@modelcontextprotocol/client", "@modelcontextprotocol/client/stdio")
 
-    def agent(self, name, *arguments, **env):
-        self.model.steps = [*THREE_CALLS, "Done."]
+    def agent(self, name, *arguments, steps=THREE_CALLS, **env):
+        self.model.steps = [*steps, "Done."]
         process = self.spawn(*arguments, program=[MODULES / ".bin" / name], PWD=str(self.project), **env)
         process.stdin.close()
         process.stdin = None
@@ -78,13 +78,23 @@ class Clients(Installed):
         self.assertEqual(self.finish(process)[0], 0)
         self.assert_three_results(self.model.saw())
 
-    def test_opencode(self):
+    def opencode(self, steps, **server):
         provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": self.model.url}, "models": {"m": {}}}
         config = json.loads(self.filled(documented("json", '"type": "local"')))
         config.update(model="local/m", autoupdate=False, share="disabled", provider={"local": provider})
+        config["mcp"]["vct"].update(server)
         suite.put(self.project / "opencode.json", config)
         offline = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1"}
-        self.play_slowly(self.agent("opencode", "run", "Do the task", **offline), 70)
+        return self.agent("opencode", "run", "Do the task", steps=steps, **offline)
+
+    def test_opencode(self):
+        self.play_slowly(self.opencode(THREE_CALLS), 70)
+
+    def test_opencode_withdraws_a_call_that_it_gives_up_on(self):
+        process = self.opencode([ABANDONED, ("^bash$", {"command": "sleep 15", "description": "stay"})], timeout=5000)
+        self.assert_a_late_tap_runs_nothing(lambda: self.phone.find("Cancelled"))
+        self.assertIsNone(process.poll())
+        self.finish(process)
 
     def test_codex(self):
         config = (
