@@ -672,6 +672,24 @@ class Settings(InProcess):
                     faults += 1
         self.assertTrue(0 < faults < 800)
 
+    def test_random_command_lines_give_a_subcommand_or_a_fault(self):
+        rng, names = random.Random(16), set()
+        words = [
+            *vct.SUBCOMMANDS,
+            *(f"--{flag}" for flag in vct.FLAGS),
+            "--",
+            "--all",
+            "--backfill=1",
+            "",
+            "1.",
+            "é",
+            "-",
+        ]
+        for _ in range(2000):
+            with contextlib.suppress(vct.Fault):
+                names.add(vct.parse_arguments(rng.choices(words, k=rng.randint(0, 4)))[0])
+        self.assertEqual(names, set(vct.SUBCOMMANDS))
+
     def test_schedules(self):
         now = time.mktime((2027, 3, 1, 10, 0, 0, 0, 0, -1))
         self.assertEqual(vct.next_run("30m", now), now + 1800)
@@ -748,6 +766,7 @@ rm -rf \⏎ /
 python3 vct.py --accept-policy
 uv run tools/vct.py --workspace . mode desk
 ./vct.py setup --remove
+uv run --project vct python vct.py setup
 cat ~/.vct/.env
 cd ~ && cat .vct/state.db
 echo x >> $HOME/.vct/vct.toml
@@ -812,6 +831,8 @@ python -m pytest tests/vct -k setup
 sed -i 's|~/.vct/old|x|' README.md
 rg -g '*' KEY
 rg --iglob '*ENV*' KEY
+rg -g '.{env,x}' KEY
+rg -g '*.{pem,key}' KEY
 git log -p -- '.en*'
 git diff --no-index src .
 npm test -- --outputFile=src/a.ts
@@ -961,6 +982,7 @@ git diff --text
 git log -SOrder --grep=/api
 rg -n -A3 -t py '/api/users' src
 rg -tlua foo
+rg -g '*.{ts,js}' foo
 pytest --cov=src --cov-report=term-missing -kcompute
 allow powershell
 ls -Recurse -Filter '*.cs'
@@ -1001,6 +1023,17 @@ class Policy(InProcess):
         for command in ("echo git push", "git pushx; ls", "reboot", "git -c a=b log"):
             self.assertEqual(self.word(command, project), "ask", command)
         self.assertEqual(self.word("python vct.py mode desk", project), "block")
+
+    def test_a_long_pattern_does_not_turn_a_secret_file_into_the_pattern(self):
+        self.assertEqual(self.word("rg -n .env -e" + "a" * 200, self.project('allow = ["rg"]')), "ask")
+
+    def test_random_globs_expand_to_each_combination(self):
+        rng = random.Random(15)
+        for _ in range(200):
+            groups = [rng.sample(["", "a", ".b", "*", "c/"], rng.randint(1, 3)) for _ in range(rng.randint(1, 4))]
+            pattern, expected = "".join("{" + ",".join(each) + "}" for each in groups), itertools.product(*groups)
+            self.assertEqual(sorted(vct.glob_choices(pattern, 100)), sorted(map("".join, expected)))
+            self.assertLessEqual(len(vct.glob_choices(random_text(rng, "{},a", 60), 5)), 5)
 
     def test_a_star_at_the_end_of_a_rule_is_a_prefix(self):
         project = self.project('block = ["git push *", "docker*"]\nallow = ["npm run:*", "*"]')
@@ -2544,6 +2577,7 @@ class Hook(Machine):
         self.assertTrue(self.phone.message("auto-approved")["silent"])
         self.settings('block = ["make"]\n[gate]\nterminal = "pass"\nread = "deny"\nother = "pass"\nsubagent = "ask"')
         self.assertEqual([self.tool("Bash", {"command": each})[0] for each in ("id", "make")], ["pass", "deny"])
+        self.assertEqual(self.tool("Bash", {"command": f"echo {'a' * 70_000}; make"})[0], "deny")
         self.assertEqual([self.tool(name, {"path": "a"})[0] for name in ("Read", "new_tool")], ["deny", "pass"])
         self.assertIn('"prompt": "dig"', self.tapped("Agent", {"prompt": "dig"})[0]["text"])
 

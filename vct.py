@@ -1120,15 +1120,12 @@ def gate_change(step: Step, cwd: "str | None") -> str:
 def reconfigures_vct(step: Step) -> bool:
     if not re.fullmatch(r"(.*/)?(python[\d.]*w?|py|uvx?|pipx|vct(\.pyz?)?)", step.name):
         return False
-    values = [step.name, *step.args]
-    start = next((n for n, value in enumerate(values) if re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", value)), None)
-    if start is None:
-        return False
-    pairs = zip(values[start:], values[start + 1 :], strict=False)
-    verb = next(
-        (arg for before, arg in pairs if not re.match("--workspace|--remove|--$", arg) and before != "--workspace"), ""
+    pairs = zip(["", step.name, *step.args], [step.name, *step.args], strict=False)
+    values = [arg for before, arg in pairs if before != "--workspace" and not re.match("--workspace|--remove|--$", arg)]
+    return any(
+        verb in ("setup", "mode", "--accept-policy") and re.fullmatch(r"(?i)(.*[\\/])?vct(\.pyz?)?", script)
+        for script, verb in itertools.pairwise(values)
     )
-    return verb in ("setup", "mode", "--accept-policy")
 
 
 def names_own_home(step: Step, cwd: "str | None") -> bool:
@@ -1206,6 +1203,21 @@ def is_hidden(character: str) -> bool:
 
 def is_secret_file(path: str) -> bool:
     return bool(re.search(SECRET_FILE, path.lower().replace("\\", "/").rstrip(". ")[-300:], re.VERBOSE))
+
+
+def glob_choices(pattern: str, most: int) -> list[str]:
+    """The patterns that `*.{ts,js}` or `src/**,lib/**` stands for; none if they are too many to check."""
+    choices, open_patterns = list[str](), [pattern]
+    while open_patterns:
+        each = open_patterns.pop()
+        braces = re.search(r"\{([^{}]*+)\}", each)
+        if braces:
+            open_patterns += [each[: braces.start()] + part + each[braces.end() :] for part in braces[1].split(",")]
+        else:
+            choices += [part.strip() for part in each.split(",")]
+        if len(choices) + len(open_patterns) > most or len(pattern) > 4096:
+            return []
+    return choices
 
 
 def may_be_secret_file(pattern: str) -> bool:
@@ -1293,7 +1305,7 @@ def possible_paths(step: Step) -> list[str]:
     args, at = step.args, 0
     if step.name == "git" and args[:1] == ["log"]:
         return [arg for arg in args if not re.match("-[SG].|--(grep|format|pretty)=", arg)]
-    if step.name not in ("rg", "grep") or has_flag(step, r"-\w*[ef].*|--(reg|file).*"):
+    if step.name not in ("rg", "grep") or any(re.match(r"-\w*[ef]|--(reg|file)", arg) for arg in args):
         return args
     takes_value = r"-[ABCm]|--(context|max-count)" + (r"|-[tTg]|--(type|glob)" if step.name == "rg" else "")
     while at < len(args) and re.fullmatch(rf"-[nilwFvsSHoc]+|({takes_value})(=?[\w*!].*)?", args[at]):
@@ -1318,9 +1330,10 @@ def risky_path(step: Step, folder: str, project: Project) -> str:
             real = "" if is_drive or is_provider else os.path.realpath(os.path.join(folder, text))
             if not project.holds(real) or in_own_home(comparable(real)):
                 return f"{arg} lies outside the workspace"
-            names = [os.path.relpath(real, project.root), *re.split("[:{},]", text)]
+            choices = glob_choices(text, most=100)
+            names = [os.path.relpath(real, project.root), *choices, *re.split("[:{},]", text)]
             matches_all = step.name == "rg" and re.search(r"(^|[/{,])[*.]*\*($|[,}])", text)  # a glob lifts its ignores
-            if matches_all or any(map(may_be_secret_file, names)):
+            if matches_all or not choices or any(map(may_be_secret_file, set(names))):
                 return f"{arg} is, or may match, a secret file"
     return ""
 
@@ -5821,21 +5834,6 @@ def texts_in(value: Any) -> Iterator[str]:
         yield from texts_in(item)
 
 
-def glob_choices(pattern: str, most: int) -> list[str]:
-    """The patterns that `*.{ts,js}` or `src/**,lib/**` stands for."""
-    choices, open_patterns = list[str](), [pattern]
-    while open_patterns:
-        each = open_patterns.pop()
-        braces = re.search(r"\{([^{}]*+)\}", each)
-        if braces:
-            open_patterns += [each[: braces.start()] + part + each[braces.end() :] for part in braces[1].split(",")]
-        else:
-            choices += [part.strip() for part in each.split(",")]
-        if len(choices) + len(open_patterns) > most or len(pattern) > 4096:
-            raise Fault("The search names too many paths and patterns to check. Split it up.")
-    return choices
-
-
 class Change(NamedTuple):
     """One file that a tool call reads or edits."""
 
@@ -5900,7 +5898,8 @@ class ToolUse:
             action.card.add("\nIt is typed into a terminal that runs already.")
         action = action._replace(moves=changes_folder(command, dialect))
         setting = self.verdict("terminal")
-        if action.verdict.word == "block" or setting.word == "ask":
+        is_unchecked = setting.word == "pass" and len(command) > MAX_COMMAND  # so a block rule may have been missed
+        if action.verdict.word == "block" or setting.word == "ask" or is_unchecked:
             return action
         return action._replace(verdict=setting)
 
@@ -5918,6 +5917,8 @@ class ToolUse:
             bases = [change.path for change in found]
             for pattern in texts_in(member(arguments, PATTERN_ARGUMENTS.get(self.name, "glob"))):
                 choices = glob_choices(pattern, most=2000 // len(bases))
+                if not choices:
+                    raise Fault("The search names too many paths and patterns to check. Split it up.")
                 found += [Change(os.path.join(base, each), None) for base in bases for each in choices]
         return found
 
