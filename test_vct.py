@@ -524,8 +524,11 @@ class Machine(unittest.TestCase):
 
     def start_hook(self, event="PreToolUse", env=None, **payload):
         payload = {"hook_event_name": event, "session_id": "chat-1", "cwd": str(self.project), **payload}
-        process = self.spawn("hook", **env or {})
-        process.stdin.write(json.dumps(payload).encode())
+        return self.feed(self.spawn("hook", **env or {}), json.dumps(payload).encode())
+
+    def feed(self, process, data=b""):
+        """Give a process all of its input."""
+        process.stdin.write(data)
         process.stdin.close()
         process.stdin = None
         return process

@@ -808,6 +808,7 @@ def judge(command: str, dialect: str, folder: "str | None", project: Project) ->
 FOLDER_CHANGERS = {"cd", "chdir", "pushd", "popd", "set-location", "sl", "push-location", "pop-location"}
 REMOVERS = {"rm", "remove-item", "ri", "del", "erase", "rd", "rmdir"}
 WRITERS = REMOVERS | {"mv", "cp", "tee", "ln", "chmod", "truncate", "move", "copy", "set-content", "move-item"}
+LISTERS = {"ls", "dir", "gci", "get-childitem"}
 TEXT_PROGRAMS = {"git", "gh", "echo", "printf", "grep", "rg", "sed", "write-output"}
 FETCHERS = {"curl", "wget", "iwr", "irm", "invoke-webrequest", "invoke-restmethod"}
 SYSTEM_FOLDER = r"""(/|/[cd]|/mnt/[a-z]|/(bin|boot|dev|etc|home|lib|lib64|opt|proc|root|sbin|srv|sys|usr|var|system
@@ -934,7 +935,7 @@ def deletes_vital_folder(step: Step, cwd: "str | None") -> bool:
         recursive &= not has_flag(step, r"(?i)-(inc|fi)\w*")
         listing = step.command.upstream.words if step.command.upstream else []
         operands = [word for word in listing[1:] if word.value.lower() not in ("-path", "-force", "-recurse")]
-        if len(operands) == 1 and listing[0].value.lower() in ("get-childitem", "gci", "ls", "dir"):
+        if len(operands) == 1 and listing[0].value.lower() in LISTERS:
             words = words + operands
     return recursive and any(map(is_vital, operand_paths(step, cwd, words)))
 
@@ -1036,9 +1037,8 @@ def broken_rule(step: Step, rules: list[str]) -> str:
 @functools.lru_cache(maxsize=4096)
 def rule_words(rule: str, dialect: str) -> list[str]:
     """Empty for a regex, and for a rule that is more than words: its first command alone would say something else."""
-    lexer = Lexer(
-        re.sub(r"(?<=\w)[ :]?\*$", "", rule.strip()), dialect
-    )  # "npm run *" is how other tools write a prefix
+    prefix = re.sub(r"(?<=\w)[ :]?\*$", "", rule.strip())  # "npm run *" is how other tools write one
+    lexer = Lexer(prefix, dialect)
     is_words = not rule_pattern(rule) and len(lexer.commands) == 1 and not lexer.commands[0].redirects
     return [word.value for word in lexer.commands[0].words] if is_words else []
 
@@ -1294,8 +1294,7 @@ def risky_flag(step: Step, covered: int) -> str:
         ):
             return f"the flag {arg} can run a program, write a file or reach hidden ones"
         is_batch = step.dialect != "sh" and name not in NATIVE_PROGRAMS and name != "select-string"
-        only_lists = name in ("ls", "dir", "gci", "get-childitem")
-        if is_batch and re.search(r"[&|<>^%]" if only_lists else r"[&|<>^%*?\[]", arg):
+        if is_batch and re.search(r"[&|<>^%]" if name in LISTERS else r"[&|<>^%*?\[]", arg):
             return f"Windows may expand or run part of {arg}"
     return ""
 
@@ -1638,11 +1637,11 @@ def is_plain_data(step: Step, word: Word, start: int) -> bool:
 def steers(command: str, script: Script, span: Span) -> bool:
     """Whether a value is put into a variable that then stands for a command, a host or a file to change."""
     name = re.search(r"""(\w+) ?= ?["']?$""", command[max(0, span[0] - 100) : span[0]])
-    use = rf"(?i)(?:\$\{{?(?:env:)?|%){name[1]}\b(?! ?=)" if name else "(?!)"
-    if not re.search(use, command):
+    use = rf"(?i:(?:\$\{{?(?:env:)?|%){name[1]}\b(?! ?=))" if name else ""
+    if not use or not re.search(use, command):
         return False
     targets = [word.value for step in script.steps if step.name in WRITERS for word in step.words]
-    is_host = re.search(rf"(?i)://{use.removeprefix('(?i)')}(?![^\s/]*@)", command)
+    is_host = re.search(rf"://{use}(?![^\s/]*@)", command)
     return bool(is_host or re.search(COULD_RUN, command[span[0] : span[1]]) or re.search(use, " ".join(targets)))
 
 
@@ -1895,10 +1894,8 @@ class Text:
             return " ".join([text.text, *(style.extra["url"] for style in text.styles if style.kind == "text_link")])
 
         cell = r"((?>\\\||`[^`]{1,200}+`|[^|])*+)\|"
-        rows = [line.strip().removeprefix("|").removesuffix("|") + " |" for line in lines]
-        self._columns([[plain(each) for each in re.findall(cell, row)] or [row] for row in rows])
-
-    def _columns(self, rows: list[list[str]]) -> None:
+        lines = [line.strip().removeprefix("|").removesuffix("|") + " |" for line in lines]
+        rows = [[plain(each) for each in re.findall(cell, line)] for line in lines]
         columns = range(max(map(len, rows)))
         widths = [min(40, max(len(row[column]) for row in rows if column < len(row))) for column in columns]
         shown = [" │ ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -3407,10 +3404,9 @@ def stop_all(incoming: Incoming) -> None:
 
 def show_log(incoming: Incoming) -> None:
     def is_shown(entry: Json) -> bool:
-        if not owner.settings["exclude"]:
-            return not entry.get("excluded")
         folders = [str(entry[key]) for key in ("workspace", "cwd") if key in entry]
-        return bool(folders) and not entry.get("excluded") and not any(map(owner.excludes, folders))
+        may_be_excluded = any(map(owner.excludes, folders)) if folders else owner.excluded_folders
+        return not entry.get("excluded") and not may_be_excluded
 
     owner = Project(user_home())
     lines = recent_history(10, is_shown)
@@ -5644,14 +5640,11 @@ class Mirror:
     def start(self) -> None:
         """Read the latest files ahead, so that their next append costs only itself, and catch up on the rest."""
         store.put(f"since:{self.scope}", self.since, DAY)
-        wanted = (
-            itertools.islice(self.listing(), RECENT_FILES if self.bot else None) if self.options["backfill"] else ()
-        )
-        backfilled = {chat.path for chat, _ in wanted}
+        listed = self.listing() if self.options["backfill"] else ()
+        backfilled = {chat.path for chat, _ in itertools.islice(listed, RECENT_FILES if self.bot else None)}
         missed = [path for path, (changed, _) in self.history.items() if changed / 1e9 >= self.since]
-        for path in sorted(
-            {*backfilled, *missed, *self.storage.recent} & self.history.keys(), key=self.history.__getitem__
-        ):
+        paths = {*backfilled, *missed, *self.storage.recent} & self.history.keys()
+        for path in sorted(paths, key=self.history.__getitem__):
             self.update(path, self.options["backfill"] if path in backfilled else 0)
 
     def listing(self) -> Iterator[tuple[ChatFile, str]]:
@@ -6419,6 +6412,7 @@ class Relay:
     def __init__(self, call: Call, subject: str) -> None:
         self.call, self.head = call, title("💬", call.project.name, subject)
         self.typed = self.sent = self.size = 0
+        self.passed_size = 0  # of the output when it was last masked and passed on
 
     def tick(self, process: Process, is_silent: bool, prints_replies: bool) -> None:
         now, bot = int(time.monotonic()), self.call.phone()
@@ -6431,7 +6425,8 @@ class Relay:
             return
         if not self.typed or now % 4 == 0:
             background(functools.partial(best_effort, bot, "sendChatAction", chat_id=bot.owner, action="typing"))
-        if prints_replies and self.size == process.output.size:  # it has paused
+        if prints_replies and self.passed_size != self.size == process.output.size:  # it printed, and has paused
+            self.passed_size = self.size
             self.pass_on(process, is_final=False)
         self.typed, self.size = now, process.output.size
         deliver_soon(bot)

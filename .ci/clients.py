@@ -37,10 +37,7 @@ class Copilot(Installed):
 
     def copilot(self, *steps, flags=("--allow-all-tools",)):
         self.model.steps = list(steps)
-        process = self.spawn("-p", "Do the task", *flags, program=[COPILOT])
-        process.stdin.close()
-        process.stdin = None
-        return process
+        return self.feed(self.spawn("-p", "Do the task", *flags, program=[COPILOT]))
 
     def files(self):
         return sorted(path.name for path in self.project.iterdir())

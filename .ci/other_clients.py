@@ -65,10 +65,7 @@ class Clients(Installed):
 
     def agent(self, name, *arguments, steps=THREE_CALLS, **env):
         self.model.steps = [*steps, "Done."]
-        process = self.spawn(*arguments, program=[MODULES / ".bin" / name], PWD=str(self.project), **env)
-        process.stdin.close()
-        process.stdin = None
-        return process
+        return self.feed(self.spawn(*arguments, program=[MODULES / ".bin" / name], PWD=str(self.project), **env))
 
     def play_slowly(self, process, seconds):
         """The owner takes longer than the client would wait without the documented setting."""
@@ -147,10 +144,7 @@ class Shells(Installed):
         hooks = json.loads((self.home / ".copilot" / "hooks" / "vct.json").read_text())["hooks"]
         line, pwsh = hooks["PreToolUse"][0]["powershell"], [PROGRAMS / "pwsh", "-NoProfile", "-Command"]
         payload = {"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "echo é✓"}}
-        process = self.spawn(line, program=pwsh)
-        process.stdin.write(json.dumps(payload, ensure_ascii=False).encode())
-        process.stdin.close()
-        process.stdin = None
+        process = self.feed(self.spawn(line, program=pwsh), json.dumps(payload, ensure_ascii=False).encode())
         self.phone.tap(self.phone.card("echo é✓"), "Approve")
         self.assertEqual(self.hook_answer(process)[0], "allow")
         self.assertEqual(self.vct(line.replace("& '", "& '/missing"), program=pwsh)[0], 2)
