@@ -2148,7 +2148,9 @@ class ChatFiles(InProcess):
     def test_vcts_own_form_is_no_wait_at_the_editor(self):
         form = {"kind": "questionCarousel", "source": {"type": "mcp", "serverLabel": "vct"}}
         started = tool_part("1", "ls", isConfirmed={"type": 1})
-        for parts, waits in (([started, form], 0), ([form, started], 0), ([form, tool_part("2", "make")], 1)):
+        used = {**form, "isUsed": True}
+        cases = [([started, form], 0), ([form, started], 0), ([form, tool_part("2", "make")], 1)]
+        for parts, waits in [*cases, ([started, used], 0), ([used, {"kind": "elicitationSerialized"}], 1)]:
             kinds = [kind for kind, _ in self.items(lines(snapshot(turn("a", "Go", *parts, state=4))))]
             self.assertEqual(kinds.count("wait"), waits)
 

@@ -5126,12 +5126,11 @@ def prompt_text(request: Json) -> str:
 
 
 def waits_only_for_vct(parts: list[Any]) -> bool:
-    """VS Code counts vct's own form as a wait, also once it is withdrawn. The phone has a card for that."""
+    """VS Code counts vct's own form as a wait: once it is withdrawn too, and for a moment after its answer."""
     asking = ("toolInvocationSerialized", "questionCarousel", "confirmation")
-    unanswered = [part for part in parts if member(part, "kind") in asking and not is_answered(part)]
-    return {(part["kind"], text_at(part, "source", "serverLabel")) for part in unanswered} == {
-        ("questionCarousel", "vct")
-    }
+    awaited = [part for part in parts if member(part, "kind") in asking and not is_answered(part)] or parts[-1:]
+    kinds = {(text_at(part, "kind"), text_at(part, "source", "serverLabel")) for part in awaited}
+    return kinds == {("questionCarousel", "vct")}
 
 
 def is_answered(part: Any) -> bool:
@@ -5658,10 +5657,15 @@ class Mirror:
             if place:
                 yield chat, place[0]
 
-    def tick(self) -> None:
+    def hurry_to_woken_chats(self) -> None:
+        """Look first at an old chat that a hook has just met."""
         woken = {row["id"] for row in store.run("SELECT id FROM chats WHERE seen > ? AND id != ''", time.time() - 3)}
-        if woken and not woken <= set(map(chat_id, self.storage.recent)):  # a hook met an old chat: look there first
+        if woken and not woken <= set(map(chat_id, self.storage.recent)):
             self.storage.unvisited += [path for path in self.storage.files if chat_id(path) in woken]
+
+    def tick(self) -> None:
+        if len(self.storage.known) > 2 * ROUND:  # with fewer, each is looked at within two rounds anyway
+            self.hurry_to_woken_chats()
         for path in self.storage.changed():
             self.update(path)
         if abs(time.time() - self.noted) > 10 * MINUTE:
